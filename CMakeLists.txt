@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.26)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(anynpu VERSION ${version} LANGUAGES C CXX)
+
+option(ANYNPU_TORCH "Build the PyTorch extension" ON)
+option(ANYNPU_TESTS "Build the tests, simulators, examples and benchmarks" OFF)
+set(ANYNPU_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
+
+include(cmake/Settings.cmake)
+
+add_subdirectory(core)
+anynpu_add_subdirectories(plugins)
+if(ANYNPU_TORCH)
+  add_subdirectory(torch_ext)
+endif()
+anynpu_package_files(${PROJECT_SOURCE_DIR} configs/*.yaml)
+
+if(ANYNPU_TESTS)
+  enable_testing()
+  find_package(GTest CONFIG REQUIRED)
+  anynpu_add_subdirectories(tests)
+  foreach(folder examples benchmarks)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+      add_subdirectory(${folder})
+    endif()
+  endforeach()
+endif()

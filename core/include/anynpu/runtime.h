@@ -1,0 +1,91 @@
+// Owning wrappers for a plugin's devices, streams and events, and the context of a launch.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+
+#include "anynpu/plugin.h"
+#include "anynpu/registry.h"
+
+namespace anynpu {
+
+using Milliseconds = std::chrono::milliseconds;
+
+// Where and how work runs. Cheap to copy.
+struct Context {
+  const Plugin* plugin = nullptr;
+  int device = 0;
+  anynpu_stream* stream = nullptr;  // may be null for a plugin with host memory
+  int threads = 1;
+  Milliseconds timeout{0};          // for peers; 0 means the group's
+  bool (*interrupted)() = nullptr;  // polled by the calling thread during long waits
+
+  // The same threads and limits on the host plugin.
+  [[nodiscard]] Context on_host() const;
+};
+
+int device_count(const Plugin& plugin);
+anynpu_device_info device_info(const Plugin& plugin, int device);
+
+// Makes a device current on this thread, then restores the one before it.
+class DeviceGuard {
+ public:
+  DeviceGuard(const Plugin& plugin, int device);
+  explicit DeviceGuard(const Context& context) : DeviceGuard(*context.plugin, context.device) {}
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+ private:
+  const Plugin& plugin_;
+  int restore_ = -1;
+};
+
+class Stream {
+ public:
+  Stream(const Plugin& plugin, int device, bool high_priority = false);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();  // waits for the stream's work
+
+  [[nodiscard]] anynpu_stream* handle() const { return handle_; }
+  [[nodiscard]] Context context() const {
+    return {.plugin = &plugin_, .device = device_, .stream = handle_};
+  }
+
+ private:
+  const Plugin& plugin_;
+  int device_;
+  anynpu_stream* handle_ = nullptr;
+};
+
+class Event {
+ public:
+  Event(const Plugin& plugin, int device, bool timing = false);
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event();
+
+  void record(anynpu_stream* stream);
+  // Later work on the stream waits for the latest record.
+  void block(anynpu_stream* stream) const;
+  [[nodiscard]] bool done() const;
+  void synchronize() const;
+  [[nodiscard]] float elapsed_ms(const Event& end) const;
+
+ private:
+  const Plugin& plugin_;
+  int device_;
+  anynpu_event* handle_ = nullptr;
+};
+
+// These act on the context's stream.
+void synchronize(const Context& context);
+bool is_idle(const Context& context);
+void wait_for(const Context& context, anynpu_stream* other);
+void set_bytes(const Context& context, void* to, uint8_t value, size_t bytes);
+// Queued: host memory must stay valid until the stream has passed the copy.
+void copy_bytes(const Context& context, void* to, const void* from, size_t bytes,
+                anynpu_copy_kind kind);
+
+}  // namespace anynpu
