@@ -26,7 +26,10 @@ struct DumpConfig {
   std::filesystem::path dir;
   std::vector<std::string> ops;  // empty: all
   bool tensors = false;
-  int64_t max_mib = 1024;
+  int64_t max_mib = 1024;  // per process
+
+  // What is wrong with `ops` or `max_mib`, if anything.
+  [[nodiscard]] std::optional<std::string> problem() const;
 };
 
 struct Config {

@@ -1,0 +1,15 @@
+# Plain CPUs: shared memory inside a host, Gloo between hosts. This is also the built-in default.
+plugin: cpu
+
+plugins:
+  cpu:
+    options:
+      # How many `npu` devices to show. They all share the host's memory.
+      # Default: 8, or LOCAL_WORLD_SIZE if that is larger.
+      # devices: 8
+
+      # Ranks with different values never share memory, even on one host.
+      # host_id: a
+
+# Records calls for `python -m anynpu replay`.
+# dump: {dir: ./dump, ops: [matmul_all_reduce], tensors: true}

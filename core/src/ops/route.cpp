@@ -1,0 +1,77 @@
+// Chooses each op's route.
+#include <vector>
+
+#include "anynpu/dump.h"
+#include "anynpu/ops.h"
+#include "anynpu/staging.h"
+#include "ops/compose.h"
+
+namespace anynpu {
+namespace {
+
+void run_through_host(const Op& op, const Context& context) {
+  if (context.plugin == &host_plugin()) {
+    std::vector<std::string> tensors;
+    for (const Tensor& input : inputs_of(op)) tensors.push_back(describe(input));
+    fail(ANYNPU_UNSUPPORTED, "{} of {} to {} is not supported", name_of(op.kind), join(tensors),
+         describe(op.outputs[0]));
+  }
+  if (context.plugin->has(ANYNPU_HOST_MEMORY)) {
+    run_step(op, context.on_host());
+    return;
+  }
+  std::vector<HostTensor> memory;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  for (const Tensor& input : inputs_of(op)) {
+    inputs.push_back(memory.emplace_back(download(input, context)).view);
+  }
+  for (const Tensor& output : outputs_of(op)) {
+    outputs.push_back(memory.emplace_back(HostTensor::like(output)).view);
+  }
+  Op on_host = op;
+  on_host.inputs = inputs.data();
+  on_host.outputs = outputs.data();
+  run_step(on_host, context.on_host());
+  for (size_t i = 0; i < outputs.size(); ++i) upload(outputs[i], op.outputs[i], context);
+}
+
+}  // namespace
+
+bool is_native(const Op& op, const Context& context) {
+  if (context.plugin->ops.supports == nullptr) return false;
+  const DeviceGuard guard(context);
+  return context.plugin->ops.supports(&op) != 0;
+}
+
+Route run_step(const Op& op, const Context& context) {
+  if (element_count(op.outputs[0]) == 0) return Route::kNative;
+  if (is_native(op, context)) {
+    launch_native(op, context);
+    return Route::kNative;
+  }
+  if (compose(op, context)) return Route::kComposed;
+  run_through_host(op, context);
+  return Route::kHost;
+}
+
+Route run(const Op& op, const Context& context) {
+  check_op(op);
+  if (communicates(op.kind)) fail(ANYNPU_INVALID_ARGUMENT, "{} needs a group", name_of(op.kind));
+  Recording recording(op, context);
+  const Route route = run_step(op, context);
+  recording.finish(route);
+  counter(op.kind).add(route);
+  return route;
+}
+
+Route copy(const Tensor& from, const Tensor& to, const Context& context) {
+  return run_step(make_op(ANYNPU_OP_COPY, {&from, 1}, {&to, 1}), context);
+}
+
+Route eltwise(std::span<const Tensor> inputs, const Tensor& output, anynpu_reduce_op reduce,
+              std::span<const double> scalars, const Context& context) {
+  return run_step(make_op(ANYNPU_OP_ELTWISE, inputs, {&output, 1}, reduce, scalars), context);
+}
+
+}  // namespace anynpu

@@ -1,0 +1,71 @@
+// The cpu plugin's tables.
+#include <array>
+
+#include "anynpu/plugin_support.h"
+#include "plugins/cpu/runtime.h"
+
+namespace anynpu::cpu {
+namespace {
+
+struct Kernel {
+  void (*launch)(const Op& op, const anynpu_call& call) = nullptr;
+  bool (*supports)(const Op& op) = nullptr;  // null: every checked op of the kind
+};
+
+Kernel kernel_for(anynpu_op_kind kind) {
+  switch (kind) {
+    default:
+      return {};
+  }
+}
+
+bool supports(const Op* op) {
+  const Kernel kernel = kernel_for(op->kind);
+  return kernel.launch != nullptr && (kernel.supports == nullptr || kernel.supports(*op));
+}
+
+void launch(const Op* op, const anynpu_call* call) {
+  const Kernel kernel = kernel_for(op->kind);
+  if (kernel.launch == nullptr) fail(ANYNPU_UNSUPPORTED, "unknown op {}", int{op->kind});
+  kernel.launch(*op, *call);
+}
+
+void init(const anynpu_host* host) {
+  support::host = host;
+  start_runtime();
+}
+
+const char* describe() { return ""; }
+
+constexpr auto kOptions = std::to_array<anynpu_option>({
+    {"devices", ANYNPU_OPTION_INTEGER},
+    {"host_id", ANYNPU_OPTION_TEXT},
+});
+
+constexpr anynpu_ops_table kOps{
+    .size = sizeof(anynpu_ops_table),
+    .supports = support::guarded_query<supports>,
+    .launch = support::guarded<launch>,
+};
+
+}  // namespace
+}  // namespace anynpu::cpu
+
+const anynpu_plugin* anynpu_get_plugin() {
+  using namespace anynpu;
+  static const anynpu_plugin kPlugin{
+      .abi_major = ANYNPU_ABI_MAJOR,
+      .abi_minor = ANYNPU_ABI_MINOR,
+      .size = sizeof(anynpu_plugin),
+      .name = "cpu",
+      .features = ANYNPU_HOST_MEMORY | ANYNPU_ANY_LAYOUT,
+      .options = cpu::kOptions.data(),
+      .option_count = cpu::kOptions.size(),
+      .init = support::guarded<cpu::init>,
+      .last_error = support::last_error,
+      .describe = cpu::describe,
+      .runtime = &cpu::runtime_table(),
+      .ops = &cpu::kOps,
+  };
+  return &kPlugin;
+}

@@ -1,0 +1,10 @@
+// Each file in this folder adds one part of anynpu._C.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace anynpu::torch_ext {
+
+void bind_core(pybind11::module_& module);
+
+}  // namespace anynpu::torch_ext

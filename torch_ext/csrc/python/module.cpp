@@ -1,0 +1,7 @@
+#include "python/bindings.h"
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11's own signature
+PYBIND11_MODULE(_C, module) {
+  using namespace anynpu::torch_ext;
+  bind_core(module);
+}
