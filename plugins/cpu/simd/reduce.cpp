@@ -1,0 +1,268 @@
+#include "plugins/cpu/simd/reduce.h"
+
+#include <array>
+#include <boost/container/small_vector.hpp>
+#include <cstring>
+#include <type_traits>
+
+#include "anynpu/types.h"
+#include "plugins/cpu/simd/targets.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "plugins/cpu/simd/reduce.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#include "plugins/cpu/simd/reduce_formats-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace anynpu::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using formats::Plain;
+
+// Four vectors stay in registers from the first input to the output. That is enough work to hide
+// the choice of op and output type, so the kernel is compiled per input type only.
+template <typename T>
+struct Block {
+  using D = hn::ScalableTag<T>;
+  static constexpr size_t kLanes = hn::MaxLanes(D());
+  static constexpr size_t kCount = 4 * kLanes;
+  hn::Vec<D> a, b, c, d;
+
+  template <typename Format>
+  static HWY_INLINE Block load(const void* array, size_t at) {
+    const auto* from = static_cast<const typename Format::Stored*>(array) + at;
+    return {Format::load(D(), from), Format::load(D(), from + kLanes),
+            Format::load(D(), from + (2 * kLanes)), Format::load(D(), from + (3 * kLanes))};
+  }
+
+  template <typename Combine>
+  HWY_INLINE void fold(const Block& other, const Combine& combine) {
+    a = combine(a, other.a);
+    b = combine(b, other.b);
+    c = combine(c, other.c);
+    d = combine(d, other.d);
+  }
+};
+
+#define ANYNPU_FOLD(total, next, expression) \
+  (total).fold(next, [&](auto x, [[maybe_unused]] auto y) HWY_ATTR { return expression; })
+
+template <typename T>
+HWY_INLINE void fold(anynpu_reduce_op op, Block<T>& total, const Block<T>& next) {
+  if (HWY_LIKELY(op == ANYNPU_SUM)) return ANYNPU_FOLD(total, next, hn::Add(x, y));
+  if (op == ANYNPU_PRODUCT) return ANYNPU_FOLD(total, next, hn::Mul(x, y));
+  if constexpr (std::is_floating_point_v<T>) {
+    if (op == ANYNPU_MIN) {
+      return ANYNPU_FOLD(total, next, hn::IfThenElse(hn::Or(hn::Lt(y, x), hn::IsNaN(y)), y, x));
+    }
+    ANYNPU_FOLD(total, next, hn::IfThenElse(hn::Or(hn::Gt(y, x), hn::IsNaN(y)), y, x));
+  } else {
+    if (op == ANYNPU_MIN) return ANYNPU_FOLD(total, next, hn::Min(x, y));
+    if (op == ANYNPU_MAX) return ANYNPU_FOLD(total, next, hn::Max(x, y));
+    if (op == ANYNPU_BAND) return ANYNPU_FOLD(total, next, hn::And(x, y));
+    if (op == ANYNPU_BOR) return ANYNPU_FOLD(total, next, hn::Or(x, y));
+    ANYNPU_FOLD(total, next, hn::Xor(x, y));
+  }
+}
+
+template <typename Format, class D>
+HWY_INLINE void store_pair(D d, hn::Vec<D> low, hn::Vec<D> high, void* array, size_t at) {
+  auto* to = static_cast<typename Format::Stored*>(array) + at;
+  Format::store(d, low, to);
+  Format::store(d, high, to + hn::Lanes(d));
+}
+
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+
+HWY_INLINE void store_floats(Floats low, Floats high, anynpu_dtype dtype, void* array, size_t at) {
+  const hn::ScalableTag<float> d;
+  if (dtype == ANYNPU_FLOAT32) return store_pair<Plain<float>>(d, low, high, array, at);
+  if (dtype == ANYNPU_BFLOAT16) {
+    return hn::StoreU(formats::BFloat16::pack(d, low, high), hn::ScalableTag<uint16_t>(),
+                      static_cast<uint16_t*>(array) + at);
+  }
+  if (dtype == ANYNPU_FLOAT16) return store_pair<formats::Float16>(d, low, high, array, at);
+  if (dtype == ANYNPU_FLOAT64) {
+    const hn::ScalableTag<double> wide;
+    store_pair<Plain<double>>(wide, hn::PromoteLowerTo(wide, low), hn::PromoteUpperTo(wide, low),
+                              array, at);
+    return store_pair<Plain<double>>(wide, hn::PromoteLowerTo(wide, high),
+                                     hn::PromoteUpperTo(wide, high), array, at + hn::Lanes(d));
+  }
+  if (dtype == ANYNPU_FLOAT8_E5M2) return store_pair<formats::Float8E5M2>(d, low, high, array, at);
+  store_pair<formats::Float8E4M3>(d, low, high, array, at);
+}
+
+template <typename T>
+HWY_INLINE void store(const Block<T>& block, anynpu_dtype dtype, void* array, size_t at) {
+  const size_t middle = at + (Block<T>::kCount / 2);
+  if constexpr (std::is_same_v<T, float>) {
+    store_floats(block.a, block.b, dtype, array, at);
+    store_floats(block.c, block.d, dtype, array, middle);
+  } else {
+    if constexpr (std::is_same_v<T, double>) {
+      if (dtype != ANYNPU_FLOAT64) {
+        const hn::ScalableTag<float> d;
+        const hn::Half<decltype(d)> half;
+        return store_floats(
+            hn::Combine(d, hn::DemoteTo(half, block.b), hn::DemoteTo(half, block.a)),
+            hn::Combine(d, hn::DemoteTo(half, block.d), hn::DemoteTo(half, block.c)), dtype, array,
+            at);
+      }
+    }
+    store_pair<Plain<T>>(hn::ScalableTag<T>(), block.a, block.b, array, at);
+    store_pair<Plain<T>>(hn::ScalableTag<T>(), block.c, block.d, array, middle);
+  }
+}
+
+// `count` is a multiple of the block. Here op is never AVG, and a divisor of 0 means none.
+template <typename Format, typename T>
+HWY_NOINLINE void reduce_blocks(const Reduction& reduction, size_t count) {
+  const Reduction r = reduction;  // a copy, which the stores cannot alias
+  const hn::ScalableTag<T> d;
+  for (size_t at = 0; at < count; at += Block<T>::kCount) {
+    auto total = Block<T>::template load<Format>(r.inputs[0], at);
+    size_t next = 1;
+    if constexpr (std::is_floating_point_v<T>) {
+      if (!r.coefficients.empty()) {
+        auto weight = hn::Set(d, static_cast<T>(r.coefficients[0]));
+        ANYNPU_FOLD(total, total, hn::Mul(x, weight));
+        for (; next < r.inputs.size(); ++next) {
+          weight = hn::Set(d, static_cast<T>(r.coefficients[next]));
+          ANYNPU_FOLD(total, Block<T>::template load<Format>(r.inputs[next], at),
+                      hn::MulAdd(y, weight, x));
+        }
+      }
+    }
+    for (; next < r.inputs.size(); ++next) {
+      fold(r.op, total, Block<T>::template load<Format>(r.inputs[next], at));
+    }
+    if constexpr (std::is_floating_point_v<T>) {
+      if (r.divisor != 0) {
+        ANYNPU_FOLD(total, total, hn::Div(x, hn::Set(d, static_cast<T>(r.divisor))));
+      }
+      if (r.addend) fold(ANYNPU_SUM, total, Block<T>::template load<Format>(r.addend, at));
+    }
+    for (void *to = r.output, *then = r.second_output; to; to = std::exchange(then, nullptr)) {
+      store(total, r.output_dtype, to, at);
+    }
+  }
+}
+
+#undef ANYNPU_FOLD
+
+// The last elements go through padded copies, so that they get the same arithmetic as the rest.
+HWY_NOINLINE void reduce_tail(void (*kernel)(const Reduction&, size_t), size_t block, Reduction r,
+                              size_t at, size_t count) {
+  using Padded = std::array<std::byte, 4 * HWY_MAX_BYTES>;
+  const size_t element = size_of(r.dtype);
+  boost::container::small_vector<Padded, 9> copies(r.inputs.size() + (r.addend ? 1 : 0));
+  boost::container::small_vector<const void*, 8> inputs;
+  const auto pad = [&](const void* from, Padded& to) {
+    return std::memcpy(to.data(), static_cast<const std::byte*>(from) + (at * element),
+                       count * element);
+  };
+  for (const void* input : r.inputs) inputs.push_back(pad(input, copies[inputs.size()]));
+  r.inputs = {inputs.data(), inputs.size()};
+  if (r.addend) r.addend = pad(r.addend, copies.back());
+
+  std::array<double, Block<float>::kCount> result;
+  const std::array outputs{std::exchange(r.output, result.data()),
+                           std::exchange(r.second_output, nullptr)};
+  kernel(r, block);
+  for (void* output : outputs) {
+    if (output == nullptr) continue;
+    std::memcpy(advance(output, r.output_dtype, at), result.data(),
+                count * size_of(r.output_dtype));
+  }
+}
+
+template <typename Format, typename T = typename Format::Stored>
+void reduce_as(const Reduction& r, size_t count) {
+  const size_t whole = count - (count % Block<T>::kCount);
+  if (whole > 0) reduce_blocks<Format, T>(r, whole);
+  if (whole < count) {
+    reduce_tail(reduce_blocks<Format, T>, Block<T>::kCount, r, whole, count - whole);
+  }
+}
+
+// Sums in a wider type, so that the mean is right even where the sum would wrap.
+template <typename T>
+HWY_NOINLINE void average_integers(const Reduction& r, size_t count) {
+  using Wide = std::conditional_t<sizeof(T) == 8, __int128, int64_t>;
+  const auto divisor = static_cast<int64_t>(r.divisor);
+  for (size_t i = 0; i < count; ++i) {
+    Wide sum = 0;
+    for (const void* input : r.inputs) sum += static_cast<const T*>(input)[i];
+    const auto mean = static_cast<T>(sum / divisor);
+    static_cast<T*>(r.output)[i] = mean;
+    if (r.second_output) static_cast<T*>(r.second_output)[i] = mean;
+  }
+}
+
+template <typename T>
+void reduce_integers(const Reduction& r, size_t count) {
+  if (r.divisor != 0) return average_integers<T>(r, count);
+  reduce_as<Plain<T>>(r, count);
+}
+
+void reduce_any(const Reduction& r, size_t count) {
+  // clang-format off
+  switch (r.dtype) {
+    case ANYNPU_BOOL:
+    case ANYNPU_UINT8: return reduce_integers<uint8_t>(r, count);
+    case ANYNPU_INT8: return reduce_integers<int8_t>(r, count);
+    case ANYNPU_UINT16: return reduce_integers<uint16_t>(r, count);
+    case ANYNPU_INT16: return reduce_integers<int16_t>(r, count);
+    case ANYNPU_UINT32: return reduce_integers<uint32_t>(r, count);
+    case ANYNPU_INT32: return reduce_integers<int32_t>(r, count);
+    case ANYNPU_UINT64: return reduce_integers<uint64_t>(r, count);
+    case ANYNPU_INT64: return reduce_integers<int64_t>(r, count);
+    case ANYNPU_FLOAT16: return reduce_as<formats::Float16, float>(r, count);
+    case ANYNPU_BFLOAT16: return reduce_as<formats::BFloat16, float>(r, count);
+    case ANYNPU_FLOAT32: return reduce_as<Plain<float>>(r, count);
+    case ANYNPU_FLOAT64: return reduce_as<Plain<double>>(r, count);
+    case ANYNPU_FLOAT8_E4M3FN: return reduce_as<formats::Float8E4M3, float>(r, count);
+    default: return reduce_as<formats::Float8E5M2, float>(r, count);
+  }
+  // clang-format on
+}
+
+}  // namespace
+}  // namespace anynpu::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace anynpu::cpu {
+
+HWY_EXPORT(reduce_any);
+
+void reduce(const Reduction& reduction, size_t count) {
+  Reduction r = reduction;
+  const auto is_floating = [](anynpu_dtype type) { return is_reducible(type, ANYNPU_PREMUL_SUM); };
+  if (!is_reducible(r.dtype, r.op) ||
+      (r.output_dtype != r.dtype && !(is_floating(r.dtype) && is_floating(r.output_dtype)))) {
+    fail(ANYNPU_UNSUPPORTED, "cannot reduce {} to {} with {}", name_of(r.dtype),
+         name_of(r.output_dtype), name_of(r.op));
+  }
+  if (r.op != ANYNPU_AVG) {
+    r.divisor = 0;
+  } else if (r.divisor == 0) {
+    r.divisor = static_cast<double>(r.inputs.size());
+  } else if (is_integral(r.dtype) && r.divisor != static_cast<double>(int64_t(r.divisor))) {
+    fail(ANYNPU_INVALID_ARGUMENT, "cannot divide {} by {}", name_of(r.dtype), r.divisor);
+  }
+  if (r.op == ANYNPU_AVG || r.op == ANYNPU_PREMUL_SUM) r.op = ANYNPU_SUM;
+  if (r.dtype == ANYNPU_BOOL) {
+    if (r.op == ANYNPU_SUM || r.op == ANYNPU_MAX) r.op = ANYNPU_BOR;
+    if (r.op == ANYNPU_PRODUCT || r.op == ANYNPU_MIN) r.op = ANYNPU_BAND;
+  }
+  HWY_DYNAMIC_DISPATCH(reduce_any)(r, count);
+}
+
+}  // namespace anynpu::cpu
+#endif
