@@ -2,6 +2,7 @@
 #include <array>
 
 #include "anynpu/plugin_support.h"
+#include "plugins/cpu/gemm/gemm.h"
 #include "plugins/cpu/runtime.h"
 
 namespace anynpu::cpu {
@@ -14,6 +15,8 @@ struct Kernel {
 
 Kernel kernel_for(anynpu_op_kind kind) {
   switch (kind) {
+    case ANYNPU_OP_MATMUL:
+      return {matmul, supports_matmul};
     default:
       return {};
   }
