@@ -1,47 +1,317 @@
 #include "anynpu/allocator.h"
 
-#include <map>
-#include <mutex>
+#include <pthread.h>
 
+#include <algorithm>
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <unordered_map>
+
+#include "allocator_pool.h"
 #include "anynpu/runtime.h"
+#include "anynpu/types.h"
 
 namespace anynpu {
 namespace {
 
-struct Block {
-  size_t bytes;
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kBlockStep = 512;
+constexpr size_t kSpareBytes = 32;
+constexpr size_t kLargestSmallBlock = kMiB / 4;
+constexpr size_t kSegmentStep = 2 * kMiB;
+constexpr size_t kLargestRequest = size_t{1} << 60;  // so that rounding cannot overflow
+
+constexpr auto kGauges = std::to_array({&MemoryStats::blocks, &MemoryStats::requested_bytes,
+                                        &MemoryStats::allocated_bytes, &MemoryStats::active_bytes,
+                                        &MemoryStats::segments, &MemoryStats::reserved_bytes});
+
+void add(Gauge& gauge, size_t amount) {
+  gauge.current += static_cast<int64_t>(amount);
+  gauge.added += static_cast<int64_t>(amount);
+  gauge.peak = std::max(gauge.peak, gauge.current);
+}
+
+void remove(Gauge& gauge, size_t amount) {
+  gauge.current -= static_cast<int64_t>(amount);
+  gauge.removed += static_cast<int64_t>(amount);
+}
+
+std::string in_mib(auto bytes) {
+  return std::format("{:.2f} MiB", static_cast<double>(bytes) / kMiB);
+}
+
+struct Use {
+  int device;
   anynpu_stream* stream;
+
+  bool operator==(const Use&) const = default;
 };
-std::mutex mutex;
-std::map<void*, Block> blocks;
-std::multimap<std::tuple<Allocator*, anynpu_stream*, size_t>, void*> idle;
+
+struct Loan {
+  Block* block;
+  size_t requested;
+  std::vector<Use> uses;  // on other streams than the block's own
+};
+
+// A freed block that other streams have yet to pass.
+struct Parked {
+  Block* block;
+  std::list<Event> events;
+};
 
 }  // namespace
 
-Allocator& Allocator::of(const Plugin& plugin, int device) {
-  static std::map<std::pair<const Plugin*, int>, Allocator*> all;
-  const std::scoped_lock lock(mutex);
-  Allocator*& allocator = all[{&plugin, device}];
-  if (allocator == nullptr) allocator = new Allocator(plugin, device);
-  return *allocator;
+struct Allocator::State {
+  const Plugin& plugin;
+  const int device;
+  const bool pinned;
+  const bool host_memory = plugin.has(ANYNPU_HOST_MEMORY);
+  Allocator* older = nullptr;  // the list of all allocators
+
+  // Never held while waiting for the device: that would stop the thread that aborts a hung stream.
+  std::mutex mutex;
+  BlockPool pool;
+  std::unordered_map<const void*, Loan> loans;
+  std::list<Parked> parked;
+  MemoryStats stats;
+
+  // The methods from here to lend() need the mutex.
+
+  void recycle(Block* block) noexcept {
+    remove(stats.active_bytes, block->size);
+    pool.give_back(block);
+  }
+
+  void recycle_parked() {
+    parked.remove_if([&](const Parked& entry) {
+      if (!std::ranges::all_of(entry.events, &Event::done)) return false;
+      recycle(entry.block);
+      return true;
+    });
+  }
+
+  void* lend(Block* block, size_t requested) {
+    loans.emplace(block->data, Loan{.block = block, .requested = requested});
+    add(stats.blocks, 1);
+    add(stats.requested_bytes, requested);
+    add(stats.allocated_bytes, block->size);
+    add(stats.active_bytes, block->size);
+    return block->data;
+  }
+
+  void* lend_cached(BlockClass kind, size_t size, size_t requested) {
+    const std::scoped_lock lock(mutex);
+    recycle_parked();
+    Block* block = pool.take(kind, size);
+    return block != nullptr ? lend(block, requested) : nullptr;
+  }
+
+  // Null when the plugin has no memory left.
+  void* lend_new(size_t segment_size, BlockClass kind, size_t size, size_t requested) {
+    const DeviceGuard guard(plugin, device);
+    void* data = nullptr;
+    const anynpu_status status =
+        (pinned ? plugin.runtime.pinned_alloc : plugin.runtime.device_alloc)(segment_size, &data);
+    if (status == ANYNPU_OUT_OF_MEMORY) return nullptr;
+    plugin.check(status);
+    const std::scoped_lock lock(mutex);
+    add(stats.segments, 1);
+    add(stats.reserved_bytes, segment_size);
+    return lend(pool.take_from({data, segment_size}, kind, size), requested);
+  }
+
+  // Neighbours in a segment can merge, so segments grow with the cache to limit fragmentation.
+  size_t segment_size_for(size_t size) {
+    if (size <= kLargestSmallBlock) return kSegmentStep;
+    const std::scoped_lock lock(mutex);
+    const size_t usual =
+        std::clamp<size_t>(stats.reserved_bytes.current / 4, 16 * kMiB, 256 * kMiB);
+    return round_up(std::max(size, usual), kSegmentStep);
+  }
+
+  // `wait` must see to it that the work queued on the segments so far has finished.
+  template <typename Predicate, typename Wait>
+  void release(const Predicate& wanted, const Wait& wait) {
+    std::unique_lock lock(mutex);
+    const std::vector<Segment> segments = pool.remove_unused(wanted);
+    for (const Segment& segment : segments) {
+      remove(stats.segments, 1);
+      remove(stats.reserved_bytes, segment.size);
+    }
+    lock.unlock();
+    if (segments.empty()) return;
+    const DeviceGuard guard(plugin, device);
+    wait();
+    const auto free_segment = pinned ? plugin.runtime.pinned_free : plugin.runtime.device_free;
+    for (const Segment& segment : segments) plugin.check(free_segment(segment.data, segment.size));
+  }
+
+  // When nothing fits, the unused large segments are all too small and the next one can serve
+  // their sizes too. Dropping them keeps the cache flat while sizes grow.
+  void release_outgrown(BlockClass kind) {
+    const Context owner{.plugin = &plugin, .device = device, .stream = kind.stream};
+    const bool queued = kind.stream != nullptr;
+    if (kind.small || (queued && !is_idle(owner))) return;
+    release([&](BlockClass other) { return other == kind; },
+            [&] {
+              if (queued) synchronize(owner);
+            });
+  }
+
+  void synchronize_device() const {
+    const DeviceGuard guard(plugin, device);
+    plugin.check(plugin.runtime.device_synchronize());
+  }
+};
+
+Allocator::Allocator(const Plugin& plugin, int device, bool pinned)
+    : state_(new State{.plugin = plugin, .device = device, .pinned = pinned}) {}
+
+Allocator& Allocator::find(const Plugin& plugin, int device, bool pinned) {
+  static std::atomic<Allocator*> newest = nullptr;
+  static std::mutex list_mutex;
+  const auto search = [&] {
+    Allocator* entry = newest.load(std::memory_order_acquire);
+    for (; entry != nullptr; entry = entry->state_->older) {
+      const State& state = *entry->state_;
+      if (&state.plugin == &plugin && state.device == device && state.pinned == pinned) break;
+    }
+    return entry;
+  };
+  if (Allocator* found = search()) return *found;
+
+  // A child must not inherit a lock that another thread holds.
+  static constexpr auto lock_all = [] {
+    list_mutex.lock();
+    for (Allocator* a = newest; a != nullptr; a = a->state_->older) a->state_->mutex.lock();
+  };
+  static constexpr auto unlock_all = [] {
+    for (Allocator* a = newest; a != nullptr; a = a->state_->older) a->state_->mutex.unlock();
+    list_mutex.unlock();
+  };
+  [[maybe_unused]] static const int registered = pthread_atfork(lock_all, unlock_all, unlock_all);
+
+  const std::scoped_lock lock(list_mutex);
+  if (Allocator* found = search()) return *found;
+  auto* created = new Allocator(plugin, device, pinned);
+  created->state_->older = newest;
+  newest.store(created, std::memory_order_release);
+  return *created;
+}
+
+Allocator& Allocator::of(const Plugin& plugin, int device) { return find(plugin, device, false); }
+
+Allocator& Allocator::pinned(const Plugin& plugin, int device) {
+  return find(plugin, device, true);
 }
 
 void* Allocator::allocate(size_t bytes, anynpu_stream* stream) {
   if (bytes == 0) return nullptr;
-  bytes = std::bit_ceil(bytes + 512);
-  const std::scoped_lock lock(mutex);
-  if (auto node = idle.extract({this, stream, bytes})) return node.mapped();
-  const DeviceGuard guard(plugin_, device_);
-  void* data = nullptr;
-  plugin_.check(plugin_.runtime.device_alloc(bytes, &data));
-  blocks[data] = {bytes, stream};
-  return data;
+  State& state = *state_;
+  if (bytes <= kLargestRequest) {
+    const size_t size =
+        round_up(bytes + (state.host_memory || state.pinned ? 0 : kSpareBytes), kBlockStep);
+    const BlockClass kind{.stream = state.host_memory ? nullptr : stream,
+                          .small = size <= kLargestSmallBlock};
+    if (void* data = state.lend_cached(kind, size, bytes)) return data;
+    state.release_outgrown(kind);
+    if (void* data = state.lend_new(state.segment_size_for(size), kind, size, bytes)) return data;
+
+    empty_cache();
+    {
+      const std::scoped_lock lock(state.mutex);
+      ++state.stats.retries;
+    }
+    if (void* data = state.lend_cached(kind, size, bytes)) return data;
+    if (void* data = state.lend_new(size, kind, size, bytes)) return data;
+  }
+  const anynpu_device_info info = device_info(state.plugin, state.device);
+  const std::scoped_lock lock(state.mutex);
+  ++state.stats.failures;
+  fail(ANYNPU_OUT_OF_MEMORY,
+       "{} device {} is out of {}memory: tried to allocate {}, with {} in use and {} reserved by "
+       "anynpu; the device has {} free of {}",
+       state.plugin.name, state.device, state.pinned ? "pinned host " : "", in_mib(bytes),
+       in_mib(state.stats.allocated_bytes.current), in_mib(state.stats.reserved_bytes.current),
+       in_mib(info.free_bytes), in_mib(info.total_bytes));
 }
 
-void Allocator::free(void* data) noexcept {
-  if (data == nullptr) return;
-  const std::scoped_lock lock(mutex);
-  idle.emplace(std::tuple(this, blocks[data].stream, blocks[data].bytes), data);
+bool Allocator::free(void* data) noexcept {
+  State& state = *state_;
+  std::unique_lock lock(state.mutex);
+  const auto entry = state.loans.extract(data);
+  if (entry.empty()) return false;
+  const Loan& loan = entry.mapped();
+  remove(state.stats.blocks, 1);
+  remove(state.stats.requested_bytes, loan.requested);
+  remove(state.stats.allocated_bytes, loan.block->size);
+  if (loan.uses.empty()) {
+    state.recycle(loan.block);
+    return true;
+  }
+  lock.unlock();
+  try {
+    Parked parked{.block = loan.block};
+    for (const Use& use : loan.uses) {
+      parked.events.emplace_back(state.plugin, use.device).record(use.stream);
+    }
+    lock.lock();
+    state.parked.push_back(std::move(parked));
+  } catch (const std::exception& error) {
+    // Nothing can tell when the stream is done with the block, so it is never reused.
+    log(ANYNPU_LOG_WARNING, std::format("could not recycle device memory: {}", error.what()));
+  }
+  return true;
+}
+
+bool Allocator::record_stream(const void* data, int device, anynpu_stream* stream) {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  const auto found = state.loans.find(data);
+  if (found == state.loans.end()) return false;
+  Loan& loan = found->second;
+  const Use use{.device = device, .stream = stream};
+  const bool ordered = state.host_memory || stream == loan.block->kind.stream;
+  if (!ordered && std::ranges::find(loan.uses, use) == loan.uses.end()) loan.uses.push_back(use);
+  return true;
+}
+
+bool Allocator::contains(const void* address) const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->pool.contains(address);
+}
+
+void Allocator::empty_cache() {
+  State& state = *state_;
+  state.synchronize_device();
+  {
+    const std::scoped_lock lock(state.mutex);
+    state.recycle_parked();
+  }
+  // Another thread may have queued work on a block and freed it since the first wait.
+  state.release([](BlockClass) { return true; }, [&] { state.synchronize_device(); });
+}
+
+void Allocator::release_stream(anynpu_stream* stream) {
+  state_->release([&](BlockClass kind) { return kind.stream == stream; }, [] {});
+}
+
+MemoryStats Allocator::stats() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->stats;
+}
+
+void Allocator::reset_peak_stats() {
+  const std::scoped_lock lock(state_->mutex);
+  for (const auto member : kGauges) (state_->stats.*member).peak = (state_->stats.*member).current;
+}
+
+void Allocator::reset_accumulated_stats() {
+  const std::scoped_lock lock(state_->mutex);
+  MemoryStats& stats = state_->stats;
+  for (const auto member : kGauges) (stats.*member).added = (stats.*member).removed = 0;
+  stats.retries = stats.failures = 0;
 }
 
 }  // namespace anynpu

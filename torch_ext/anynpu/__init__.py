@@ -8,11 +8,13 @@ from . import _torch_version  # noqa: F401 - must pass before the native librari
 # isort: split
 from ._C import Plugin, configure, plugin, reset_stats, stats
 from ._dump import dump
+from ._enable import enable_device
 
 __all__ = [
     "Plugin",
     "configure",
     "dump",
+    "enable_device",
     "plugin",
     "reset_stats",
     "stats",

@@ -1,0 +1,71 @@
+#include "allocator_pool.h"
+
+#include <iterator>
+
+namespace anynpu {
+namespace {
+
+void absorb_next(Block* block) {
+  const Block* next = block->next;
+  block->size += next->size;
+  block->next = next->next;
+  if (block->next != nullptr) block->next->previous = block;
+  delete next;
+}
+
+}  // namespace
+
+Block* BlockPool::take(BlockClass kind, size_t size) {
+  Block wanted{.kind = kind, .size = size};
+  const auto found = free_.lower_bound(&wanted);
+  if (found == free_.end() || (*found)->kind != kind) return nullptr;
+  Block* block = *found;
+  free_.erase(found);
+  return cut(block, size);
+}
+
+Block* BlockPool::take_from(Segment segment, BlockClass kind, size_t size) {
+  auto* data = static_cast<std::byte*>(segment.data);
+  segments_.emplace(data, segment.size);
+  return cut(new Block{.kind = kind, .size = segment.size, .data = data}, size);
+}
+
+Block* BlockPool::cut(Block* block, size_t size) {
+  if (block->size > size) {
+    auto* rest = new Block{.kind = block->kind,
+                           .size = block->size - size,
+                           .data = block->data + size,
+                           .previous = block,
+                           .next = block->next};
+    if (rest->next != nullptr) rest->next->previous = rest;
+    block->next = rest;
+    block->size = size;
+    free_.insert(rest);
+  }
+  block->taken = true;
+  return block;
+}
+
+void BlockPool::give_back(Block* block) noexcept {
+  block->taken = false;
+  if (block->next != nullptr && !block->next->taken) {
+    free_.erase(block->next);
+    absorb_next(block);
+  }
+  if (block->previous != nullptr && !block->previous->taken) {
+    block = block->previous;
+    free_.erase(block);
+    absorb_next(block);
+  }
+  free_.insert(block);
+}
+
+bool BlockPool::contains(const void* address) const {
+  const auto* byte = static_cast<const std::byte*>(address);
+  const auto after = segments_.upper_bound(byte);
+  if (after == segments_.begin()) return false;
+  const auto [start, size] = *std::prev(after);
+  return byte < start + size;
+}
+
+}  // namespace anynpu

@@ -1,0 +1,78 @@
+// Cuts segments into blocks and joins them again. Pure bookkeeping: no locks, no plugin calls.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "anynpu/plugin.h"
+
+namespace anynpu {
+
+// Blocks are reused only within a class. Keeping small blocks apart stops a long-lived one from
+// pinning a large segment.
+struct BlockClass {
+  anynpu_stream* stream = nullptr;
+  bool small = false;
+
+  auto operator<=>(const BlockClass&) const = default;
+};
+
+struct Block {
+  BlockClass kind;
+  size_t size = 0;
+  std::byte* data = nullptr;
+  bool taken = false;
+  Block* previous = nullptr;  // neighbours in the segment
+  Block* next = nullptr;
+};
+
+struct Segment {
+  void* data;
+  size_t size;
+};
+
+class BlockPool {
+ public:
+  // The first `size` bytes of the smallest free block that fits, or null.
+  Block* take(BlockClass kind, size_t size);
+  // The first `size` bytes of a new segment.
+  Block* take_from(Segment segment, BlockClass kind, size_t size);
+  void give_back(Block* block) noexcept;
+
+  // Forgets and returns the wholly free segments of the classes that `wanted` accepts.
+  template <typename Predicate>
+  std::vector<Segment> remove_unused(const Predicate& wanted) {
+    std::vector<Segment> removed;
+    for (auto entry = free_.begin(); entry != free_.end();) {
+      const Block* block = *entry;
+      if (block->previous != nullptr || block->next != nullptr || !wanted(block->kind)) {
+        ++entry;
+        continue;
+      }
+      removed.push_back({block->data, block->size});
+      segments_.erase(block->data);
+      entry = free_.erase(entry);
+      delete block;
+    }
+    return removed;
+  }
+
+  [[nodiscard]] bool contains(const void* address) const;
+
+ private:
+  struct BestFit {
+    bool operator()(const Block* a, const Block* b) const {
+      return std::tie(a->kind, a->size, a->data) < std::tie(b->kind, b->size, b->data);
+    }
+  };
+
+  Block* cut(Block* block, size_t size);
+
+  std::set<Block*, BestFit> free_;
+  std::map<const std::byte*, size_t> segments_;
+};
+
+}  // namespace anynpu

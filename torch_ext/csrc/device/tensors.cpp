@@ -1,0 +1,148 @@
+// The kernels that never touch elements: allocation, views, and ops that are built from other ops.
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/is_set_to_native.h>
+#include <ATen/ops/native_dropout_native.h>
+#include <ATen/ops/resize_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "device/kernels.h"
+#include "device/memory.h"
+#include "device/streams.h"
+
+namespace anynpu::torch_ext::device {
+namespace {
+
+template <typename T>
+using Maybe = std::optional<T>;
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+c10::Device device_for_new(Maybe<at::Device> device, Maybe<bool> pinned) {
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  return resolve(device.value_or(kType));
+}
+
+at::Tensor empty(at::IntArrayRef size, Maybe<at::ScalarType> dtype, Maybe<at::Layout>,
+                 Maybe<at::Device> device, Maybe<bool> pinned, Maybe<at::MemoryFormat> format) {
+  const c10::DeviceGuard guard(device_for_new(device, pinned));
+  return at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype),
+                                   format);
+}
+
+at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, Maybe<at::ScalarType> dtype,
+                         Maybe<at::Layout>, Maybe<at::Device> device, Maybe<bool> pinned) {
+  const c10::DeviceGuard guard(device_for_new(device, pinned));
+  return at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+at::Tensor zero_tensor(at::IntArrayRef size, Maybe<at::ScalarType> dtype, Maybe<at::Layout> layout,
+                       Maybe<at::Device> device, Maybe<bool> pinned) {
+  return empty(size, dtype, layout, device, pinned, std::nullopt).zero_();
+}
+
+// The CPU's resize_ and set_ are right for any device once the storage is large enough.
+void make_room(const c10::Storage& storage, size_t itemsize, int64_t offset, at::IntArrayRef size,
+               at::IntArrayRef stride = {}) {
+  const auto negative = [](int64_t value) { return value < 0; };
+  if (std::ranges::any_of(size, [](int64_t extent) { return extent <= 0; })) return;
+  if (offset < 0 || std::ranges::any_of(stride, negative)) return;
+  const size_t bytes = stride.empty()
+                           ? at::detail::computeStorageNbytesContiguous(size, itemsize, offset)
+                           : at::detail::computeStorageNbytes(size, stride, itemsize, offset);
+  if (bytes > storage.nbytes()) resize_storage(storage, bytes);
+}
+
+const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef size,
+                         Maybe<at::MemoryFormat> format) {
+  if (self.sizes() != size) make_room(self.storage(), self.itemsize(), self.storage_offset(), size);
+  return at::native::resize_(self, size, format);
+}
+
+at::Tensor& set_storage(at::Tensor& self, at::Storage source, int64_t offset, at::IntArrayRef size,
+                        at::IntArrayRef stride) {
+  if (source.device() == self.device()) make_room(source, self.itemsize(), offset, size, stride);
+  return at::native::set_storage_cpu_(self, std::move(source), offset, size, stride);
+}
+
+at::Tensor& set_empty(at::Tensor& self) { return self.set_(self.new_empty({0})); }
+
+void record_stream(at::Tensor& self, at::Stream stream) {
+  c10::getDeviceAllocator(kType)->recordStream(self.storage().data_ptr(), stream);
+}
+
+// nn.LSTM and nn.GRU call fused cells on any accelerator, and the CPU has none. The last result
+// is a workspace for the fused backward, which autograd never needs here.
+at::Tensor biased(const at::Tensor& gates, const Maybe<at::Tensor>& bias) {
+  return bias && bias->defined() ? gates.add(*bias) : gates;
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm_cell(const at::Tensor& input_gates,
+                                                         const at::Tensor& hidden_gates,
+                                                         const at::Tensor& cell,
+                                                         const Maybe<at::Tensor>& input_bias,
+                                                         const Maybe<at::Tensor>& hidden_bias) {
+  const auto gates =
+      biased(input_gates, input_bias).add(biased(hidden_gates, hidden_bias)).chunk(4, 1);
+  const at::Tensor next = gates[1].sigmoid().mul(cell).add(gates[0].sigmoid().mul(gates[2].tanh()));
+  return {gates[3].sigmoid().mul(next.tanh()), next, cell.new_empty({0})};
+}
+
+std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input_gates,
+                                            const at::Tensor& hidden_gates, const at::Tensor& state,
+                                            const Maybe<at::Tensor>& input_bias,
+                                            const Maybe<at::Tensor>& hidden_bias) {
+  const auto input = biased(input_gates, input_bias).chunk(3, 1);
+  const auto hidden = biased(hidden_gates, hidden_bias).chunk(3, 1);
+  const at::Tensor reset = input[0].add(hidden[0]).sigmoid();
+  const at::Tensor update = input[1].add(hidden[1]).sigmoid();
+  const at::Tensor candidate = input[2].add(reset.mul(hidden[2])).tanh();
+  return {state.sub(candidate).mul(update).add(candidate), state.new_empty({0})};
+}
+
+}  // namespace
+
+void install_tensor_kernels() {
+  namespace native = at::native;
+  torch::Library& library = kernels_for("aten", c10::DispatchKey::PrivateUse1);
+  library.impl("empty.memory_format", TORCH_FN(empty));
+  library.impl("empty_strided", TORCH_FN(empty_strided));
+  library.impl("_efficientzerotensor", TORCH_FN(zero_tensor));
+  library.impl("resize_", TORCH_FN(resize));
+  library.impl("set_", TORCH_FN(set_empty));
+  library.impl("set_.source_Storage", TORCH_FN(native::set_));
+  library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
+  library.impl("set_.source_Tensor", TORCH_FN(native::set_tensor_));
+  library.impl("is_set_to", TORCH_FN(native::is_set_to));
+  library.impl("record_stream", TORCH_FN(record_stream));
+
+  library.impl("as_strided", TORCH_FN(native::as_strided_tensorimpl));
+  library.impl("view", TORCH_FN(native::view));
+  library.impl("_reshape_alias", TORCH_FN(native::_reshape_alias));
+  library.impl("unfold", TORCH_FN(native::unfold));
+  library.impl("view_as_real", TORCH_FN(native::view_as_real));
+  library.impl("view_as_complex", TORCH_FN(native::view_as_complex));
+
+  // It has no generator argument, so as a fallback it would draw from the CPU's.
+  library.impl("native_dropout", TORCH_FN(native::native_dropout_cpu));
+  // Attention then takes the CPU's flash kernel instead of building the whole score matrix.
+  library.impl("_fused_sdp_choice", TORCH_FN(native::_fused_sdp_choice_cpp));
+  native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(native::_fused_sdp_choice_cpp);
+
+  for (auto* cells : {&library, &kernels_for("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
+    cells->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
+    cells->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
+  }
+}
+
+}  // namespace anynpu::torch_ext::device
