@@ -38,7 +38,8 @@ struct GroupOptions {
   // Called on all ranks during create(), and only if they form several islands.
   std::function<std::shared_ptr<Transport>()> connect;
   // For a group on devices: the same ranks on the host plugin, for this group's use alone. It
-  // carries data between islands and whatever the devices can't.
+  // carries data between islands and whatever the devices can't. All ranks give one, or none does
+  // and create() makes it.
   std::shared_ptr<Group> host_group;
 };
 

@@ -1,0 +1,170 @@
+#include "group/checked_group.h"
+
+#include <utility>
+
+#include "anynpu/dump.h"
+#include "anynpu/ops.h"
+#include "anynpu/workspace.h"
+#include "group/checks.h"
+
+namespace anynpu::group {
+namespace {
+
+Counter& counter_for(const Message& message) {
+  static Counter& sends = counter("send");
+  static Counter& receives = counter("recv");
+  return message.is_send != 0 ? sends : receives;
+}
+
+}  // namespace
+
+CheckedGroup::CheckedGroup(const Plugin& plugin, int device, Milliseconds timeout, uint64_t id,
+                           std::vector<int> islands, std::shared_ptr<Engine> engine)
+    : plugin_(plugin),
+      device_(device),
+      timeout_(timeout),
+      id_(id),
+      islands_(std::move(islands)),
+      log_(std::make_shared<Log>(engine->place())),
+      engine_(std::move(engine)) {}
+
+std::exception_ptr CheckedGroup::Log::explain(const std::exception_ptr& error) const {
+  const Error cause = to_error(error);
+  if (cause.status() != ANYNPU_TIMEOUT) return error;
+  return std::make_exception_ptr(
+      Error(ANYNPU_TIMEOUT, std::format("{}\n{}", cause.what(), history.text(place))));
+}
+
+Context CheckedGroup::checked_context(const Context& context) const {
+  if (context.plugin != &plugin_ ||
+      (context.device != device_ && !plugin_.has(ANYNPU_HOST_MEMORY))) {
+    fail(ANYNPU_INVALID_ARGUMENT, "the data is on {} device {}, but the group is on {} device {}",
+         context.plugin != nullptr ? context.plugin->name : "no", context.device, plugin_.name,
+         device_);
+  }
+  throw_if_broken();
+  Context filled = context;
+  if (filled.timeout <= Milliseconds(0)) filled.timeout = timeout_;
+  return filled;
+}
+
+void CheckedGroup::throw_if_broken() const {
+  if (broken_.load(std::memory_order_acquire)) throw to_error(failure_);
+}
+
+void CheckedGroup::break_group(const std::exception_ptr& error,
+                               const std::string& reason) noexcept {
+  {
+    const std::lock_guard lock(failure_mutex_);
+    if (failure_) return;
+    failure_ = log_->explain(error);
+    broken_.store(true, std::memory_order_release);
+  }
+  engine_->abort(reason);
+}
+
+void CheckedGroup::break_and_rethrow() {
+  break_group(std::current_exception(), to_error(std::current_exception()).what());
+  throw to_error(failure_);
+}
+
+template <typename Body>
+Route CheckedGroup::breaking_on_failure(const Context& context, const Body& body) {
+  try {
+    const DeviceGuard guard(context);
+    return body();
+  } catch (...) {
+    // The peers may be anywhere in the call. Alone, a failure such as no memory can be survived.
+    if (size() == 1) throw;
+    break_and_rethrow();
+  }
+}
+
+Route CheckedGroup::run_with_copied_inputs(const Collective& collective, const Context& context) {
+  Workspace workspace(context);
+  Rewritten copied(collective, engine_->place());
+  const anynpu_dtype dtype = collective.dtype;
+  copied.send = back_to_back(copied.send, dtype,
+                             workspace.allocate(total_count(copied.send) * size_of(dtype)));
+  copy_parts(copied.send, send_parts(collective, engine_->place()), dtype, context);
+  return engine_->run(copied.collective(), context);
+}
+
+template <typename Call, typename Body>
+Route CheckedGroup::run_checked(const Call& call, const Signature& signature,
+                                const Context& context, const Body& body) {
+  log_->history.add(signature);
+  const Route route = breaking_on_failure(context, [&] {
+    Recording recording(
+        call, context,
+        {.group = id_, .sequence = sequence_++, .rank = rank(), .labels = log_->place.labels});
+    const Route taken = body();
+    recording.finish(taken);
+    return taken;
+  });
+  counter(call.kind).add(route);
+  return route;
+}
+
+Route CheckedGroup::run(const Collective& collective, const Context& given) {
+  const Place& place = engine_->place();
+  check_collective(collective, place);
+  const Context context = checked_context(given);
+  return run_checked(collective, signature_of(collective, place), context, [&] {
+    return overlaps_itself(collective, place) ? run_with_copied_inputs(collective, context)
+                                              : engine_->run(collective, context);
+  });
+}
+
+Route CheckedGroup::run(const Op& op, const Context& given) {
+  if (!communicates(op.kind)) return anynpu::run(op, given);
+  check_op(op, size());
+  const Context context = checked_context(given);
+  return run_checked(op, signature_of(op), context, [&] { return engine_->run(op, context); });
+}
+
+bool CheckedGroup::is_stream_ordered(const Message& message) const {
+  return engine_->is_stream_ordered(message);
+}
+
+void CheckedGroup::transfer(std::span<const Message> messages, const Context& given) {
+  check_transfer(messages, engine_->place());
+  const Context context = checked_context(given);
+  for (const Message& message : messages) log_->history.add(signature_of(message));
+  const Route route = breaking_on_failure(context, [&] {
+    engine_->transfer(messages, context);
+    return Route::kNative;
+  });
+  for (const Message& message : messages) counter_for(message).add(route);
+}
+
+void CheckedGroup::post(const Message& message, const Context& given, MessageDone done) {
+  check_message(message, engine_->place());
+  const Context context = checked_context(given);
+  log_->history.add(signature_of(message));
+  auto explained = [log = log_, done = std::move(done)](int peer, const std::exception_ptr& error) {
+    done(peer, error ? log->explain(error) : nullptr);
+  };
+  counter_for(message).add(breaking_on_failure(
+      context, [&] { return engine_->post(message, context, std::move(explained), nullptr); }));
+}
+
+void CheckedGroup::progress(const std::function<bool()>& finished, Milliseconds at_most) {
+  engine_->progress(finished, at_most);
+}
+
+void CheckedGroup::abort(const std::string& reason) noexcept {
+  break_group(std::make_exception_ptr(Error(ANYNPU_ABORTED, "the group was aborted: " + reason)),
+              reason);
+}
+
+void CheckedGroup::check_health() {
+  throw_if_broken();
+  try {
+    engine_->check_health();
+  } catch (...) {
+    break_and_rethrow();
+  }
+}
+
+}  // namespace anynpu::group
