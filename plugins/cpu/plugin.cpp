@@ -2,6 +2,7 @@
 #include <array>
 
 #include "anynpu/plugin_support.h"
+#include "plugins/cpu/comm/table.h"
 #include "plugins/cpu/gemm/gemm.h"
 #include "plugins/cpu/runtime.h"
 
@@ -68,6 +69,7 @@ const anynpu_plugin* anynpu_get_plugin() {
       .last_error = support::last_error,
       .describe = cpu::describe,
       .runtime = &cpu::runtime_table(),
+      .comm = &cpu::comm_table(),
       .ops = &cpu::kOps,
   };
   return &kPlugin;

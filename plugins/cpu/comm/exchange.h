@@ -22,12 +22,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 
+#include "anynpu/error.h"
 #include "anynpu/plugin.h"
 
 namespace anynpu::cpu {
+
+class Bell;
+class Peers;
+struct Member;
+struct Slot;
 
 // What a rank asks for. It travels with step 0 and is checked before anything is read.
 struct Request {
@@ -84,10 +91,15 @@ class Exchange {
  private:
   void agree();
   [[noreturn]] void report_disagreement();
+  [[noreturn]] void give_up(const Error& cause);
+  [[nodiscard]] Slot& slot(int rank, int64_t step) const;
+  [[nodiscard]] bool has_published(int rank, int64_t step) const;
+  [[nodiscard]] std::optional<Error> find_departure(bool probe) const;
   template <typename Arrived>
-  void wait_for(int rank, const Arrived& arrived);
+  void wait_for(int rank, Bell Member::* bell, const Arrived& arrived);
 
   anynpu_comm& comm_;
+  Peers& peers_;
   Request request_;
   const anynpu_call& call_;
   uint64_t first_;  // step 0, as the communicator counts steps

@@ -1,0 +1,107 @@
+// One rank's view of its communicator: who is there, what has failed, and how to wait for others.
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "anynpu/error.h"
+#include "plugins/cpu/comm/segment.h"
+
+namespace anynpu::cpu {
+
+// A sleeper wakes this often to look for dead peers, deadlines and interrupts.
+inline constexpr std::chrono::milliseconds kAuditInterval{100};
+
+void write_text(SharedText& to, std::string_view text);
+
+// Thread-safe.
+class Peers {
+ public:
+  // Takes this rank's place in the segment.
+  Peers(std::shared_ptr<Segment> segment, int rank, std::vector<int32_t> labels);
+  // Called once all ranks have taken theirs.
+  void count_cpus();
+  // Tells the peers that nothing more comes from this rank.
+  void leave();
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return segment_->ranks(); }
+  [[nodiscard]] bool crowded() const { return crowded_; }
+  [[nodiscard]] const Segment& segment() const { return *segment_; }
+  [[nodiscard]] Member& member(int rank) const { return segment_->member(rank); }
+  [[nodiscard]] Member& self() const { return member(rank_); }
+  [[nodiscard]] int32_t label(int rank) const { return labels_.at(rank); }
+  // As "rank 3" or "ranks 3, 5".
+  [[nodiscard]] std::string name(std::span<const int> ranks) const;
+  [[nodiscard]] std::string name(int rank) const { return name({&rank, 1}); }
+
+  // Whether this is a forked child's copy, which must leave the shared memory alone.
+  [[nodiscard]] bool inherited() const;
+  [[nodiscard]] bool broken() const { return broken_.load(); }
+  [[nodiscard]] Error failure() const { return *failure_; }  // once broken()
+  // Throws what broke the communicator, if anything did.
+  void check() const;
+  // Breaks the communicator, unless it is broken already, and returns what broke it. Peers repeat
+  // the text, so it names ranks rather than saying "this rank".
+  Error break_with(const Error& error);
+  [[nodiscard]] Error timeout(int64_t milliseconds, std::string_view awaited) const;
+  [[nodiscard]] Error interruption() const;
+
+  // Why a peer is gone, if it is. Only `probe`, a system call, finds one that was killed.
+  [[nodiscard]] std::optional<Error> departure(int rank, bool probe) const;
+
+  void notify_mailbox(int rank) const;
+
+  // The short part of a wait, before sleeping. `rank` is the awaited one, or negative if unknown.
+  template <typename Ready>
+  bool spin(int rank, const Ready& ready) const {
+    const int cpu = note_cpu();
+    // Sleeping lets the kernel move one of two ranks off a core that they need not share.
+    if (!crowded_ && rank >= 0 && rank != rank_ &&
+        member(rank).cpu.load(std::memory_order_relaxed) == cpu) {
+      return ready();
+    }
+    const auto end = Clock::now() + kSpinTime;
+    do {
+      if (crowded_) sched_yield();
+      for (int i = crowded_ ? 1 : 16; i > 0; --i) {
+        if (ready()) return true;
+        relax();
+      }
+    } while (Clock::now() < end);
+    return false;
+  }
+  int note_cpu() const;
+
+ private:
+  static constexpr std::chrono::microseconds kSpinTime{100};
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+  void announce(Presence presence) const;
+
+  std::shared_ptr<Segment> segment_;
+  int rank_;
+  std::vector<int32_t> labels_;
+  unsigned forks_;
+  bool crowded_ = false;
+  std::mutex failure_mutex_;
+  std::optional<Error> failure_;  // set once, before broken_
+  std::atomic<bool> broken_ = false;
+};
+
+}  // namespace anynpu::cpu

@@ -1,0 +1,53 @@
+// File descriptors, errno and deadlines.
+#pragma once
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstdint>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "anynpu/error.h"
+
+namespace anynpu::cpu {
+
+using Clock = std::chrono::steady_clock;
+
+inline Clock::time_point deadline_after(int64_t milliseconds) {
+  constexpr int64_t kCentury = int64_t{100} * 365 * 24 * 3600 * 1000;  // longer would overflow
+  return Clock::now() + std::chrono::milliseconds(std::min(milliseconds, kCentury));
+}
+
+// Returns a system call's result, or throws if it is negative.
+template <typename Result>
+Result checked(Result result, std::string_view what) {
+  if (result >= 0) return result;
+  const int code = errno;
+  fail(code == ENOMEM ? ANYNPU_OUT_OF_MEMORY : ANYNPU_UNAVAILABLE, "could not {}: {}", what,
+       std::generic_category().message(code));
+}
+
+class Descriptor {
+ public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  [[nodiscard]] int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_;
+};
+
+}  // namespace anynpu::cpu

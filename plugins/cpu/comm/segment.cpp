@@ -1,0 +1,69 @@
+#include "plugins/cpu/comm/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <bit>
+
+namespace anynpu::cpu {
+namespace {
+
+constexpr size_t kRingBytesPerRank = size_t{4} << 20;
+constexpr size_t kLargestRing = size_t{1} << 20;
+
+flock lock_of(int rank) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
+}
+
+}  // namespace
+
+Segment::Segment(int ranks)
+    : ranks_(ranks), file_(checked(memfd_create("anynpu", MFD_CLOEXEC), "create shared memory")) {
+  checked(fchmod(file(), S_IRUSR | S_IWUSR), "protect shared memory");
+  checked(ftruncate(file(), static_cast<off_t>(bytes())), "size shared memory");
+  map();
+}
+
+Segment::Segment(int ranks, Descriptor file) : ranks_(ranks), file_(std::move(file)) {
+  struct stat status{};
+  checked(fstat(file_.get(), &status), "inspect shared memory");
+  if (static_cast<size_t>(status.st_size) != bytes()) {
+    fail(ANYNPU_MISMATCH, "the ranks differ in group size or in their version of the cpu plugin");
+  }
+  map();
+}
+
+void Segment::map() {
+  base_ = mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file(), 0);
+  checked(base_ == MAP_FAILED ? -1 : 0, "map shared memory");
+}
+
+Segment::~Segment() { munmap(base_, bytes()); }
+
+size_t Segment::ring_bytes() const {
+  return std::min(std::bit_floor(kRingBytesPerRank / ranks_), kLargestRing);
+}
+
+size_t Segment::bytes() const {
+  return ranks_ * (sizeof(Member) + (ranks_ * (sizeof(RingCounters) + ring_bytes())));
+}
+
+RingCounters& Segment::ring(int from, int to) const {
+  auto* rings = static_cast<std::byte*>(base_) + (ranks_ * sizeof(Member));
+  const size_t index = (from * ranks_) + to;
+  return *reinterpret_cast<RingCounters*>(rings + (index * (sizeof(RingCounters) + ring_bytes())));
+}
+
+void Segment::hold(int rank) const {
+  flock lock = lock_of(rank);
+  checked(fcntl(file(), F_SETLK, &lock), "lock shared memory");
+}
+
+bool Segment::is_held(int rank) const {
+  flock lock = lock_of(rank);
+  // Unlike F_GETLK, this also sees the locks of ranks in this process.
+  return fcntl(file(), F_OFD_GETLK, &lock) < 0 || lock.l_type != F_UNLCK;
+}
+
+}  // namespace anynpu::cpu

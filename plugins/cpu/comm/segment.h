@@ -1,0 +1,93 @@
+// A communicator's shared memory. It is a nameless file, so it goes when its last user does.
+// It starts as zeros, and a page costs memory only once it has been touched.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "plugins/cpu/comm/bell.h"
+#include "plugins/cpu/comm/exchange.h"
+#include "plugins/cpu/comm/posix.h"
+
+namespace anynpu::cpu {
+
+// Values with different writers lie this far apart, because CPUs fetch cache lines in pairs.
+inline constexpr size_t kApart = 128;
+static_assert(std::atomic<uint64_t>::is_always_lock_free);
+
+enum class Presence : uint32_t { kJoining, kPresent, kLeft, kFailed };
+
+using SharedText = std::array<char, 1024>;
+
+struct Slot {
+  alignas(kApart) std::atomic<uint64_t> published;  // the step that it holds, plus 1
+  // The Request, in an exchange's first step.
+  uint64_t digest;
+  uint64_t balance;
+  uint64_t longest;
+  double factor;
+  alignas(64) std::array<std::byte, Exchange::kSlotBytes> data;
+};
+
+// One rank's part. Only that rank writes to it, except for the bells and `mail`.
+struct Member {
+  alignas(kApart) std::atomic<Presence> presence;
+  std::atomic<int32_t> cpu;  // where it last ran
+  std::atomic<bool> stated;  // `request` is written
+  Bell published_bell;
+  Bell released_bell;
+
+  alignas(kApart) std::atomic<uint64_t> released;  // it reads no step below this
+  std::atomic<uint64_t> finished;                  // where its last finished exchange ends
+
+  alignas(kApart) std::atomic<uint32_t> mail;  // changes when its mailbox has something to do
+  Bell mail_bell;
+
+  alignas(kApart) anynpu_status failure_status;  // both are written before kFailed
+  SharedText failure;
+  SharedText request;
+  std::array<uint64_t, 16> allowed_cpus;
+
+  std::array<Slot, Exchange::kDepth> slots;
+};
+
+// Counts the bytes that have gone through the ring of one sender and receiver, which follows it.
+struct RingCounters {
+  alignas(kApart) std::atomic<uint64_t> written;
+  alignas(kApart) std::atomic<uint64_t> consumed;
+};
+
+// A process must open a segment only once: closing any descriptor of it drops the process's locks.
+class Segment {
+ public:
+  static constexpr int kMaxRanks = 1024;
+
+  explicit Segment(int ranks);
+  Segment(int ranks, Descriptor file);
+  ~Segment();
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] int file() const { return file_.get(); }
+  [[nodiscard]] Member& member(int rank) const { return static_cast<Member*>(base_)[rank]; }
+  [[nodiscard]] RingCounters& ring(int from, int to) const;
+  [[nodiscard]] size_t ring_bytes() const;  // a power of two
+
+  // A rank shows that it lives by a record lock. The kernel drops the lock when the process ends,
+  // before it is a zombie; forked children do not inherit it; and it works across PID namespaces.
+  void hold(int rank) const;
+  [[nodiscard]] bool is_held(int rank) const;
+
+ private:
+  [[nodiscard]] size_t bytes() const;
+  void map();
+
+  int ranks_;
+  Descriptor file_;
+  void* base_ = nullptr;
+};
+
+}  // namespace anynpu::cpu

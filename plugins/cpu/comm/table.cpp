@@ -1,0 +1,122 @@
+#include "plugins/cpu/comm/table.h"
+
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "anynpu/plugin_support.h"
+#include "plugins/cpu/comm/collectives.h"
+#include "plugins/cpu/comm/communicator.h"
+#include "plugins/cpu/comm/exchange.h"
+#include "plugins/cpu/comm/rendezvous.h"
+
+namespace anynpu::cpu {
+namespace {
+
+void check_size(int size) {
+  if (size < 1 || size > Segment::kMaxRanks) {
+    fail(ANYNPU_INVALID_ARGUMENT, "a group has {} ranks on one host; expected 1 to {}", size,
+         Segment::kMaxRanks);
+  }
+}
+
+void partition(const anynpu_comm_config* config, int32_t* island) {
+  find_islands(*config, {island, static_cast<size_t>(config->size)});
+}
+
+void create(const anynpu_comm_config* config, anynpu_comm** result) {
+  check_size(config->size);
+  if (config->rank < 0 || config->rank >= config->size) {
+    fail(ANYNPU_INVALID_ARGUMENT, "rank is {}; expected 0 to {}", config->rank, config->size - 1);
+  }
+  auto comm = std::make_unique<anynpu_comm>(attach(*config));
+  const anynpu_call call{.threads = 1, .timeout_ms = config->timeout_ms};
+  Exchange(comm.get(), {.describe = [] { return "creating a group"; }}, call).finish();
+  comm->peers->count_cpus();
+  *result = comm.release();
+}
+
+void create_all(int32_t size, const int32_t* /*devices*/, int64_t /*timeout_ms*/,
+                anynpu_comm** results) {
+  check_size(size);
+  const auto segment = std::make_shared<Segment>(size);
+  std::vector<int32_t> labels(size);
+  std::iota(labels.begin(), labels.end(), 0);
+  std::vector<std::unique_ptr<anynpu_comm>> comms(size);
+  for (int rank = 0; rank < size; ++rank) {
+    comms[rank] = std::make_unique<anynpu_comm>(std::make_shared<Peers>(segment, rank, labels));
+  }
+  for (int rank = 0; rank < size; ++rank) {
+    comms[rank]->peers->count_cpus();
+    results[rank] = comms[rank].release();
+  }
+}
+
+void destroy(anynpu_comm* comm) {
+  // A forked child has neither the thread nor the right to speak for the rank.
+  if (!comm->peers->inherited()) delete comm;
+}
+
+void abort_comm(anynpu_comm* comm, const char* reason) {
+  Peers& peers = *comm->peers;
+  if (peers.inherited()) return;
+  peers.break_with(
+      {ANYNPU_ABORTED, std::format("{} aborted the group: {}", peers.name(peers.rank()),
+                                   reason != nullptr ? reason : "no reason was given")});
+}
+
+void async_error(anynpu_comm* comm) {
+  const Peers& peers = *comm->peers;
+  peers.check();
+  for (int rank = 0; rank < peers.size(); ++rank) {
+    if (peers.member(rank).presence.load() == Presence::kFailed) {
+      throw Error(*peers.departure(rank, false));
+    }
+  }
+}
+
+bool supports(anynpu_comm* /*comm*/, anynpu_collective_kind kind, anynpu_dtype dtype,
+              anynpu_reduce_op reduce, int32_t /*uneven*/) {
+  return supports_collective(kind, dtype, reduce);
+}
+
+void launch(anynpu_comm* comm, const anynpu_collective* collective, const anynpu_call* call) {
+  run_collective(comm, *collective, *call);
+}
+
+void transfer(anynpu_comm* comm, const anynpu_message* messages, size_t count,
+              const anynpu_call* call) {
+  comm->mailbox->transfer({messages, count}, *call);
+}
+
+void post(anynpu_comm* comm, const anynpu_message* message, const anynpu_completion* completion,
+          int64_t timeout_ms) {
+  comm->mailbox->post(*message, *completion, timeout_ms);
+}
+
+void progress(anynpu_comm* comm, int (*finished)(void*), void* user, int64_t wait_ms) {
+  comm->mailbox->progress([=] { return finished(user) != 0; }, wait_ms);
+}
+
+}  // namespace
+
+const anynpu_comm_table& comm_table() {
+  using support::guarded;
+  static constexpr anynpu_comm_table kTable{
+      .size = sizeof(anynpu_comm_table),
+      .partition = guarded<partition>,
+      .create = guarded<create>,
+      .create_all = guarded<create_all>,
+      .destroy = guarded<destroy>,
+      .abort = guarded<abort_comm>,
+      .async_error = guarded<async_error>,
+      .supports = support::guarded_query<supports>,
+      .launch = guarded<launch>,
+      .transfer = guarded<transfer>,
+      .post = guarded<post>,
+      .progress = guarded<progress>,
+  };
+  return kTable;
+}
+
+}  // namespace anynpu::cpu
