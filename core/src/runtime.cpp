@@ -1,21 +1,9 @@
 #include "anynpu/runtime.h"
 
-#include "anynpu/error.h"
+#include "anynpu/allocator.h"
+#include "warn.h"
 
 namespace anynpu {
-namespace {
-
-// Destructors can't throw, and a failed clean-up should not pass unseen.
-template <typename Body>
-void warn_on_failure(const Body& body) noexcept {
-  try {
-    body();
-  } catch (const std::exception& error) {
-    log(ANYNPU_LOG_WARNING, error.what());
-  }
-}
-
-}  // namespace
 
 Context Context::on_host() const {
   Context host = *this;
@@ -59,6 +47,7 @@ Stream::Stream(const Plugin& plugin, int device, bool high_priority)
 
 Stream::~Stream() {
   warn_on_failure([&] { synchronize(context()); });
+  warn_on_failure([&] { Allocator::of(plugin_, device_).release_stream(handle_); });
   warn_on_failure([&] {
     const DeviceGuard guard(plugin_, device_);
     plugin_.check(plugin_.runtime.stream_destroy(handle_));

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "anynpu/config.h"
@@ -13,9 +14,11 @@
 
 namespace anynpu {
 
-// Until stop_dump(), this dump takes the place of the config's or of an earlier one.
-void start_dump(const DumpConfig& config);
+// Until stop_dump(), this dump takes the place of the config's or of an earlier one. With
+// no config, nothing is dumped meanwhile.
+void start_dump(const std::optional<DumpConfig>& config);
 void stop_dump();
+bool is_dumping();
 
 // Names the folder of dumps that have not yet written. The default is $RANK, or 0.
 void set_dump_rank(int rank);

@@ -30,6 +30,10 @@ std::string read_limited(const std::filesystem::path& file) {
     fail(ANYNPU_INVALID_ARGUMENT, "{}: the config is too large; expected at most 1 MiB",
          file.string());
   }
+  // yaml-cpp misses lines that end in a lone CR. Text with a NUL byte is UTF-16 or UTF-32.
+  if (text.find_first_of(std::string_view("\n\0", 2)) == std::string::npos) {
+    std::ranges::replace(text, '\r', '\n');
+  }
   return text;
 }
 

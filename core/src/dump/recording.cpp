@@ -4,6 +4,7 @@
 
 #include "anynpu/dump.h"
 #include "anynpu/ops.h"
+#include "dump/buffers.h"
 #include "dump/session.h"
 
 namespace anynpu {
@@ -108,19 +109,7 @@ void Recording::begin(const Op& op, const Context& context, const GroupCall& cal
 
 void Recording::begin(const Collective& collective, const Context& context, const GroupCall& call) {
   const auto [kind, dtype, reduce, root, factor, send, recv] = collective;
-  const size_t ranks = call.labels.size();
-  const bool is_root = call.rank == root;
-  const size_t at_root = is_root ? 1 : 0;
-  size_t sends = 1;
-  size_t receives = 1;
-  if (kind == ANYNPU_BARRIER) sends = receives = 0;
-  if (kind == ANYNPU_BROADCAST) sends = at_root;
-  if (kind == ANYNPU_REDUCE) receives = at_root;
-  if (kind == ANYNPU_GATHER) receives = at_root * ranks;
-  if (kind == ANYNPU_SCATTER) sends = at_root * ranks;
-  if (kind == ANYNPU_ALL_GATHER || kind == ANYNPU_ALL_TO_ALL) receives = ranks;
-  if (kind == ANYNPU_REDUCE_SCATTER || kind == ANYNPU_ALL_TO_ALL) sends = ranks;
-
+  const auto [sends, receives] = recorded_buffers(kind, call.rank == root, call.labels.size());
   pending_ = Pending::start(name_of(kind),
                             as_tensors(kind == ANYNPU_BROADCAST ? recv : send, sends, dtype),
                             as_tensors(recv, receives, dtype), context, call);

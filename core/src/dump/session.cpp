@@ -59,9 +59,11 @@ void Recording::config_changed() {
   Recording::wanted = true;
 }
 
-void start_dump(const DumpConfig& config) {
-  if (const auto problem = config.problem()) fail(ANYNPU_INVALID_ARGUMENT, "dump: {}", *problem);
-  auto session = std::make_shared<DumpSession>(config);
+void start_dump(const std::optional<DumpConfig>& config) {
+  if (const auto problem = config ? config->problem() : std::nullopt) {
+    fail(ANYNPU_INVALID_ARGUMENT, "dump: {}", *problem);
+  }
+  auto session = config ? std::make_shared<DumpSession>(*config) : nullptr;
   const std::scoped_lock lock(sessions().mutex);
   if (const auto outer = sessions().innermost()) outer->pause();
   sessions().started.push_back(std::move(session));
@@ -71,9 +73,12 @@ void start_dump(const DumpConfig& config) {
 void stop_dump() {
   const std::scoped_lock lock(sessions().mutex);
   if (sessions().started.empty()) fail(ANYNPU_INVALID_ARGUMENT, "no dump was started");
-  sessions().started.back()->pause();
+  if (const auto inner = sessions().innermost()) inner->pause();
   sessions().started.pop_back();
+  Recording::wanted = true;
 }
+
+bool is_dumping() { return Recording::wanted && DumpSession::current() != nullptr; }
 
 void set_dump_rank(int rank) { sessions().rank = rank; }
 

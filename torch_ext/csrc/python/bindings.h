@@ -6,5 +6,7 @@
 namespace anynpu::torch_ext {
 
 void bind_core(pybind11::module_& module);
+void bind_graph(pybind11::module_& module);
+void bind_replay(pybind11::module_& module);
 
 }  // namespace anynpu::torch_ext

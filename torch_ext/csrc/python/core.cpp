@@ -61,7 +61,7 @@ void bind_core(py::module_& module) {
 
   module.def("start_dump", [](std::filesystem::path dir, std::vector<std::string> ops, bool tensors,
                               int64_t max_mib) {
-    start_dump({std::move(dir), std::move(ops), tensors, max_mib});
+    start_dump(DumpConfig{std::move(dir), std::move(ops), tensors, max_mib});
   });
   module.def("stop_dump", &stop_dump);
 }

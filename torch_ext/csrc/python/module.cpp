@@ -4,4 +4,6 @@
 PYBIND11_MODULE(_C, module) {
   using namespace anynpu::torch_ext;
   bind_core(module);
+  bind_graph(module);
+  bind_replay(module);
 }

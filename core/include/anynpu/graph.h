@@ -1,0 +1,60 @@
+// A small graph of tensor ops that is described once and run many times.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "anynpu/runtime.h"
+#include "anynpu/stats.h"
+#include "anynpu/types.h"
+
+namespace anynpu {
+
+// Shapes and the dtype (float32, float16 or bfloat16) come from each run's inputs. Describe the
+// graph on one thread; after that, any thread may run it.
+class Graph {
+ public:
+  using Value = int32_t;
+
+  struct Node {
+    anynpu_node_kind kind = ANYNPU_NODE_INPUT;
+    std::vector<Value> operands;
+    anynpu_reduce_op reduce = ANYNPU_SUM;
+    std::vector<double> coefficients;
+    bool transpose[2] = {false, false};
+  };
+
+  Graph();
+  Graph(Graph&&) noexcept;
+  ~Graph();
+
+  Value input();
+  // SUM (weighted by `coefficients`, if any), PRODUCT or MAX of operands of one shape.
+  Value eltwise(std::vector<Value> operands, anynpu_reduce_op reduce = ANYNPU_SUM,
+                std::vector<double> coefficients = {});
+  Value add(Value a, Value b);  // broadcasts
+  Value matmul(Value a, Value b, bool transpose_a = false, bool transpose_b = false);
+  void output(Value value);
+
+  // The outputs' dtypes and shapes for these inputs, with null data.
+  [[nodiscard]] std::vector<Tensor> outputs_for(std::span<const Tensor> inputs) const;
+
+  // Queues the graph on the context's stream: on the plugin's graph engine, which builds it once
+  // for each set of shapes, or else op by op. Outputs are contiguous and overlap no input.
+  Route run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+            const Context& context) const;
+
+ private:
+  class Engine;
+
+  Value append(Node node);
+  [[nodiscard]] std::vector<Tensor> values_for(std::span<const Tensor> inputs) const;
+
+  std::vector<Node> nodes_;
+  std::vector<Value> outputs_;
+  std::unique_ptr<Engine> engine_;
+};
+
+}  // namespace anynpu
