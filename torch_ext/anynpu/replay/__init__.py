@@ -1,0 +1,103 @@
+"""`python -m anynpu replay`: reruns a dump under another config and compares the results."""
+
+import argparse
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import _C
+from ._compare import Difference, compare
+from ._reader import Call, DumpError, as_bytes, from_bytes, read_dump
+
+_LISTED_FAILURES = 20
+
+
+@dataclass
+class _Result:
+    call: Call
+    rank: int  # of the process that differs most
+    difference: Difference
+
+    @property
+    def label(self) -> str:
+        record = next(part.record for part in self.call.parts if part.rank == self.rank)
+        inputs = ", ".join(f"{entry['dtype']}{entry['shape']}" for entry in record["inputs"][:4])
+        route = f"{record['plugin']}, {record['route']}"
+        return f"call {record['index']} of rank {self.rank}: {record['name']}({inputs}) on {route}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", type=Path, help="a dump's folder")
+    parser.add_argument("--config", type=Path, help="the config to rerun under (default: cpu)")
+    parser.add_argument(
+        "--tolerance", type=float, help="largest relative error (default: by dtype)"
+    )
+
+
+def _replay(call: Call, replayer: _C.Replayer, tolerance: float | None) -> _Result:
+    recorded = [part.load_tensors() for part in call.parts]
+    inputs = [[as_bytes(tensor) for tensor in tensors.inputs] for tensors in recorded]
+    outputs = replayer.run([part.record for part in call.parts], inputs)
+    results = [_Result(call, call.parts[0].rank, Difference(0, 0))]
+    for part, tensors, rerun in zip(call.parts, recorded, outputs, strict=True):
+        for expected, data in zip(tensors.outputs, rerun, strict=True):
+            actual = from_bytes(data, expected)
+            difference = compare(part.record, tensors.inputs, expected, actual, tolerance)
+            results.append(_Result(call, part.rank, difference))
+    return max(results, key=lambda result: result.difference.severity)
+
+
+def _print_table(results: list[_Result]) -> None:
+    by_name: dict[str, list[Difference]] = {}
+    for result in results:
+        by_name.setdefault(result.call.parts[0].record["name"], []).append(result.difference)
+    print(f"{'op':<22} {'calls':>7} {'failed':>7} {'worst error':>12} {'tolerance':>10}")
+    for name, differences in by_name.items():
+        worst = max(differences, key=lambda difference: difference.severity)
+        failed = sum(difference.fails for difference in differences)
+        counts = f"{len(differences):>7} {failed:>7}"
+        print(f"{name:<22} {counts} {worst.error:>12.2e} {worst.tolerance:>10.0e}")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    # The shell that made the dump probably still names its config.
+    os.environ.pop("ANYNPU_PLUGIN", None)
+    _C.configure(arguments.config or Path(__file__).parents[1] / "configs" / "cpu.yaml")
+    calls = read_dump(arguments.dir)
+    whole = [call for call in calls if call.is_whole]
+    if not whole:
+        raise DumpError(
+            f"{arguments.dir}: none of its {len(calls)} calls can be rerun; expected a dump made "
+            "with `tensors: true` on every rank"
+        )
+    print(f"Replaying {len(whole)} calls on the {_C.plugin().name} plugin.")
+    if len(whole) < len(calls):
+        print(f"Skipping {len(calls) - len(whole)} that lack tensors or some rank's record.")
+
+    replayer = _C.Replayer(_C.plugin())
+    results = []
+    for call in whole:
+        try:
+            results.append(_replay(call, replayer, arguments.tolerance))
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise DumpError(f"{call.parts[0].origin}: cannot be rerun: {error!r}") from error
+    _print_table(results)
+
+    failures = [result for result in results if result.difference.fails]
+    if not failures:
+        print("All within tolerance.")
+        return 0
+    for place, result in enumerate(failures[:_LISTED_FAILURES]):
+        lead = "then" if place else "First out of tolerance:"
+        print(f"{lead} {result.label}, error {result.difference.error:.2e}")
+    return 1
+
+
+def main(arguments: argparse.Namespace) -> int:
+    """0 if all agree, 1 if some call is out of tolerance, 2 if the dump can't be replayed."""
+    try:
+        return _run(arguments)
+    except (DumpError, OSError, ValueError, RuntimeError) as error:
+        print(f"anynpu replay: {error}", file=sys.stderr)
+        return 2
