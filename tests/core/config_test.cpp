@@ -75,6 +75,8 @@ TEST(Config, ErrorsNameTheLineAndTheCause) {
       {"plugin:cpu", ":1: the config: expected 'key: value' entries"},
       {"plugin: cpu\ndump: {dir: x", ":2: invalid YAML"},
       {"plugin: cpu\n---\nplugin: ascend", ":3: invalid YAML: expected a single YAML document"},
+      {"plugins:\n  cpu:\n\toptions:", "YAML indents with spaces"},
+      {"plugin:\u00a0cpu\nplugins:", "no-break spaces"},
       {",", ":1: invalid YAML"},
       {"dump: {tensors: true}", ":1: dump: expected a 'dir'"},
       {"dump:\n  tensors: maybe", ":2: dump.tensors: expected true or false, got 'maybe'"},

@@ -37,6 +37,13 @@ std::string read_limited(const std::filesystem::path& file) {
   return text;
 }
 
+// What an editor doesn't show, and the parser's message doesn't name.
+std::string_view invisible_cause(const std::string& text) {
+  if (text.find('\t') != std::string::npos) return " (the file has tabs; YAML indents with spaces)";
+  if (text.find("\u00a0") != std::string::npos) return " (the file has no-break spaces)";
+  return "";
+}
+
 // Refuses deep nesting, and a second document, which YAML::Load would silently drop.
 class OutlineCheck : public YAML::EventHandler {
  public:
@@ -99,8 +106,8 @@ YamlEntry YamlEntry::load(const std::filesystem::path& file) {
     const YAML::Node root = YAML::Load(text);
     return {root, file.string(), "", "", root.Mark().line};
   } catch (const YAML::Exception& error) {
-    fail(ANYNPU_INVALID_ARGUMENT, "{}:{}: invalid YAML: {}", file.string(), error.mark.line + 1,
-         error.msg);
+    fail(ANYNPU_INVALID_ARGUMENT, "{}:{}: invalid YAML: {}{}", file.string(), error.mark.line + 1,
+         error.msg, invisible_cause(text));
   }
 }
 
