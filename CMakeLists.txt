@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.26...4.1)
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
+include(cmake/Toolchain.cmake)
 project(anynpu VERSION ${version} LANGUAGES C CXX)
 
 option(ANYNPU_TORCH "Build the PyTorch extension" ON)
@@ -25,4 +26,10 @@ if(ANYNPU_TESTS)
       add_subdirectory(${folder})
     endif()
   endforeach()
+endif()
+
+if(SKBUILD AND toolchain)
+  install(CODE "set(patchelf \"${toolchain}/bin/patchelf\")")
+  install(CODE "set(library_dir \"${toolchain}/lib\")")
+  install(SCRIPT cmake/BundleLibraries.cmake)
 endif()

@@ -11,30 +11,30 @@ export PATH := $(ENV)/bin:$(PATH)
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-CONFIGURE = cmake -G Ninja -S . -DCMAKE_PREFIX_PATH="$(TOOLS)" \
-	-DCMAKE_C_COMPILER="$(TOOLS)/bin/gcc" -DCMAKE_CXX_COMPILER="$(TOOLS)/bin/g++" \
+CONFIGURE = cmake -G Ninja -S . -DANYNPU_TOOLCHAIN="$(TOOLS)" \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DPython_EXECUTABLE="$(TOOLS)/bin/python" \
 	-DANYNPU_TESTS=ON
 CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.c')
 
-.PHONY: build demo test test-cpp test-python test-sanitizers lint format bench clean
+.PHONY: build demo test test-cpp test-python test-sanitizers lint format bench wheel clean
 .NOTPARALLEL:
 
+# The .pth file puts the built package on the environment's path.
 $(ENV_READY): environment.yml
 	scripts/create-env.sh "$(ENV)"
+	echo ../../../../build/python > "$$($(PYTHON) -c 'import site; print(site.getsitepackages()[0])')/anynpu.pth"
 	touch "$@"
 
 build/build.ninja: | $(ENV_READY)
 	$(CONFIGURE) -B build
 
-# The metadata carries the entry points; the .pth file puts the package on Python's path.
-build/python/.metadata: pyproject.toml $(ENV_READY) | build/build.ninja
+# The metadata carries the entry points.
+build/python/.metadata: pyproject.toml | build/build.ninja
 	rm -rf build/python/*.dist-info
 	$(PYTHON) -c 'import scikit_build_core.build as b; b.prepare_metadata_for_build_wheel("build/python")'
-	echo ../../../../build/python > "$$($(PYTHON) -c 'import site; print(site.getsitepackages()[0])')/anynpu.pth"
 	touch $@
 
-build: build/python/.metadata
+build: $(ENV_READY) build/python/.metadata
 	cmake --build build -j $(JOBS) $(if $(TARGETS),--target $(TARGETS))
 
 demo: build
@@ -73,5 +73,9 @@ format: $(ENV_READY)
 bench: build
 	$(PYTHON) benchmarks/run_all.py
 
+wheel: $(ENV_READY)
+	ANYNPU_TOOLCHAIN="$(TOOLS)" CMAKE_CXX_COMPILER_LAUNCHER=ccache $(PYTHON) -m pip wheel . \
+		--no-build-isolation --no-deps --wheel-dir dist -C build-dir=build/wheel
+
 clean:
-	rm -rf build
+	rm -rf build dist

@@ -11,6 +11,7 @@ dependencies:
   - cmake
   - ninja
   - ccache
+  - patchelf
   - scikit-build-core
   - pybind11
   - libboost-devel
