@@ -3,7 +3,9 @@
 
 #include "anynpu/plugin_support.h"
 #include "plugins/cpu/comm/table.h"
+#include "plugins/cpu/elementwise/elementwise.h"
 #include "plugins/cpu/gemm/gemm.h"
+#include "plugins/cpu/mx/mx.h"
 #include "plugins/cpu/runtime.h"
 
 namespace anynpu::cpu {
@@ -16,6 +18,14 @@ struct Kernel {
 
 Kernel kernel_for(anynpu_op_kind kind) {
   switch (kind) {
+    case ANYNPU_OP_COPY:
+    case ANYNPU_OP_FILL:
+    case ANYNPU_OP_ELTWISE:
+      return {elementwise, supports_elementwise};
+    case ANYNPU_OP_MX_QUANTIZE:
+    case ANYNPU_OP_MX_DEQUANTIZE:
+    case ANYNPU_OP_MX_MATMUL:
+      return {mx, supports_mx};
     case ANYNPU_OP_MATMUL:
       return {matmul, supports_matmul};
     default:

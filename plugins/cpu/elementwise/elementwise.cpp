@@ -1,0 +1,180 @@
+#include "plugins/cpu/elementwise/elementwise.h"
+
+#include <algorithm>
+#include <boost/container/small_vector.hpp>
+#include <span>
+
+#include "anynpu/plugin_support.h"
+#include "anynpu/types.h"
+#include "plugins/cpu/elementwise/cast.h"
+#include "plugins/cpu/elementwise/move.h"
+#include "plugins/cpu/elementwise/parallel.h"
+#include "plugins/cpu/elementwise/tiling.h"
+#include "plugins/cpu/simd/reduce.h"
+
+namespace anynpu::cpu {
+namespace {
+
+// Less traffic than this is done before a second thread would have started.
+constexpr int64_t kParallelBytes = 256 << 10;
+// A tile that is staged or transposed stays in the cache.
+constexpr int64_t kCachedElements = 4096;
+constexpr int64_t kStagingBytes = 256 << 10;
+// Shorter rows are gathered, so that the kernel gets a whole tile at once.
+constexpr int64_t kShortestRow = 48;
+
+using Pointers = std::span<const void* const>;
+
+int threads_for(std::span<const Tensor> inputs, const Tensor& output, const anynpu_call& call) {
+  const size_t bytes = (inputs.size() * size_of(inputs[0].dtype)) + size_of(output.dtype);
+  return element_count(output) * bytes < kParallelBytes ? 1 : call.threads;
+}
+
+// For work that streams through memory: few tiles, but enough to share evenly.
+int64_t streaming_elements(const Tensor& output, int threads) {
+  const int64_t count = element_count(output);
+  return threads == 1 ? count : round_up(ceil_div(count, 16 * threads), 1024);
+}
+
+void move(const Tensor& from, const Tensor& to, const anynpu_call& call) {
+  if (from.data == to.data && std::ranges::equal(strides_of(from), strides_of(to))) return;
+  Tiling tiling({&from, 1}, to);
+  const int threads = threads_for({&from, 1}, to, call);
+  const bool streams = !tiling.transposes() && tiling.cols() >= 8;
+  const int64_t tiles = tiling.cut(streams ? streaming_elements(to, threads) : kCachedElements);
+  parallel_ranges(tiles, threads, [&](int64_t begin, int64_t end, int /*thread*/) {
+    tiling.walk(begin, end, [&](const Tiling::Tile& tile) {
+      move_plane(tiling.plane(from, tile), tiling.plane(to, tile), tile.rows, tile.cols,
+                 size_of(to.dtype));
+    });
+  });
+}
+
+// Runs kernel(inputs, output, count), which needs contiguous arrays, over strided tensors whose
+// rows are contiguous.
+template <typename Kernel>
+void map_rows(std::span<const Tensor> inputs, const Tensor& output, Tiling& tiling, int threads,
+              const Kernel& kernel) {
+  const int64_t tiles = tiling.cut(streaming_elements(output, threads));
+  parallel_ranges(tiles, threads, [&](int64_t begin, int64_t end, int /*thread*/) {
+    boost::container::small_vector<Plane, 16> planes(inputs.size());
+    boost::container::small_vector<const void*, 16> sources(inputs.size());
+    tiling.walk(begin, end, [&](const Tiling::Tile& tile) {
+      for (size_t i = 0; i < inputs.size(); ++i) planes[i] = tiling.plane(inputs[i], tile);
+      const Plane target = tiling.plane(output, tile);
+      for (int64_t row = 0; row < tile.rows; ++row) {
+        for (size_t i = 0; i < inputs.size(); ++i) {
+          sources[i] = advance(planes[i].data, inputs[i].dtype, row * planes[i].row_stride);
+        }
+        kernel(Pointers(sources.data(), sources.size()),
+               advance(target.data, output.dtype, row * target.row_stride), tile.cols);
+      }
+    });
+  });
+}
+
+// The same for any strides: a tile that is not contiguous goes through a buffer.
+template <typename Kernel>
+void map_staged(std::span<const Tensor> inputs, const Tensor& output, Tiling& tiling, int threads,
+                const anynpu_call& call, const Kernel& kernel) {
+  const auto size = static_cast<int64_t>(std::max(size_of(inputs[0].dtype), size_of(output.dtype)));
+  const int64_t buffers = std::ssize(inputs) + 1;
+  const int64_t elements =
+      std::min(element_count(output),
+               std::clamp<int64_t>(kStagingBytes / (buffers * size), 64, kCachedElements));
+  const int64_t buffer_bytes = round_up(elements * size, 64);
+  alignas(64) std::byte small[16 << 10];
+  const size_t bytes = threads * buffers * buffer_bytes;
+  auto* staging =
+      bytes <= sizeof(small) ? small : static_cast<std::byte*>(support::workspace(call, bytes));
+
+  parallel_ranges(tiling.cut(elements), threads, [&](int64_t begin, int64_t end, int thread) {
+    boost::container::small_vector<const void*, 16> sources(inputs.size());
+    tiling.walk(begin, end, [&](const Tiling::Tile& tile) {
+      const auto contiguous = [&](const Plane& plane, size_t buffer) {
+        if (plane.col_stride == 1 && (tile.rows == 1 || plane.row_stride == tile.cols))
+          return plane;
+        return Plane{staging + ((thread * buffers + buffer) * buffer_bytes), tile.cols, 1};
+      };
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const Plane plane = tiling.plane(inputs[i], tile);
+        const Plane source = contiguous(plane, i);
+        if (source.data != plane.data) {
+          move_plane(plane, source, tile.rows, tile.cols, size_of(inputs[i].dtype));
+        }
+        sources[i] = source.data;
+      }
+      const Plane plane = tiling.plane(output, tile);
+      const Plane target = contiguous(plane, inputs.size());
+      kernel(Pointers(sources.data(), sources.size()), target.data, tile.rows * tile.cols);
+      if (target.data != plane.data) {
+        move_plane(target, plane, tile.rows, tile.cols, size_of(output.dtype));
+      }
+    });
+  });
+}
+
+template <typename Kernel>
+void map(std::span<const Tensor> inputs, const Tensor& output, const anynpu_call& call,
+         const Kernel& kernel) {
+  Tiling tiling(inputs, output);
+  const int threads = threads_for(inputs, output, call);
+  const auto has_contiguous_rows = [&](const Tensor& t) { return tiling.col_stride(t) == 1; };
+  if (has_contiguous_rows(output) && std::ranges::all_of(inputs, has_contiguous_rows) &&
+      tiling.cols() >= std::min(kShortestRow, element_count(output))) {
+    map_rows(inputs, output, tiling, threads, kernel);
+  } else {
+    map_staged(inputs, output, tiling, threads, call, kernel);
+  }
+}
+
+void copy(const Tensor& from, const Tensor& to, const anynpu_call& call) {
+  if (from.dtype == to.dtype) return move(from, to, call);
+  map({&from, 1}, to, call, [&](Pointers sources, void* target, int64_t count) {
+    cast(sources[0], from.dtype, target, to.dtype, count);
+  });
+}
+
+void fill(const void* value, const Tensor& to, const anynpu_call& call) {
+  Tensor from = to;
+  from.data = const_cast<void*>(value);
+  std::ranges::fill(from.strides, 0);
+  move(from, to, call);
+}
+
+void fold(const Op& op, const anynpu_call& call) {
+  const Tensor& output = op.outputs[0];
+  Reduction reduction{.dtype = op.inputs[0].dtype, .output_dtype = output.dtype, .op = op.reduce};
+  if (op.reduce != ANYNPU_AVG) {
+    reduction.coefficients = scalars_of(op);
+  } else if (op.scalar_count == 1) {
+    reduction.divisor = op.scalars[0];
+  }
+  map(inputs_of(op), output, call, [&](Pointers sources, void* target, int64_t count) {
+    Reduction part = reduction;
+    part.inputs = sources;
+    part.output = target;
+    reduce(part, count);
+  });
+}
+
+}  // namespace
+
+bool supports_elementwise(const anynpu_op& op) {
+  if (op.kind == ANYNPU_OP_FILL) return true;
+  const anynpu_dtype from = op.inputs[0].dtype;
+  const anynpu_dtype to = op.outputs[0].dtype;
+  if (op.kind == ANYNPU_OP_COPY) return from == to || (is_castable(from) && is_castable(to));
+  if (!is_reducible(from, op.reduce)) return false;
+  if (is_integral(from)) return to == from && (op.scalar_count == 0 || op.reduce == ANYNPU_AVG);
+  return !is_integral(to) && is_castable(to);
+}
+
+void elementwise(const anynpu_op& op, const anynpu_call& call) {
+  if (element_count(op.outputs[0]) == 0) return;
+  if (op.kind == ANYNPU_OP_COPY) return copy(op.inputs[0], op.outputs[0], call);
+  if (op.kind == ANYNPU_OP_FILL) return fill(op.value, op.outputs[0], call);
+  fold(op, call);
+}
+
+}  // namespace anynpu::cpu

@@ -1,0 +1,29 @@
+// SIMD conversions between MX blocks and floating-point arrays.
+#pragma once
+
+#include <cstdint>
+
+#include "plugins/cpu/mx/blocks.h"
+
+namespace anynpu::cpu {
+
+// A block with a NaN gets the NaN scale and zeros. Infinity counts as 2^128.
+void encode_blocks(const float* values, const Blocks& to, int64_t count);
+
+void decode_blocks(const Blocks& from, float* values, int64_t count);
+// Exact for every scale.
+void decode_blocks(const Blocks& from, double* values, int64_t count);
+// To bfloat16, with the scales relative to `origin`. Exact within the range of relative exponents.
+void decode_relative(const Blocks& from, int origin, uint16_t* values, int64_t count);
+
+struct ByteRange {
+  int lowest;
+  int highest;
+};
+ByteRange range_of(const uint8_t* bytes, int64_t count);
+
+// sums[j] = sums[j] * row_factor * col_factors[j] + bias[j], rounded once.
+void restore_scales(float* sums, double row_factor, const double* col_factors, const float* bias,
+                    int64_t count);
+
+}  // namespace anynpu::cpu

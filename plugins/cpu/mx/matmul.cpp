@@ -1,0 +1,210 @@
+// Cuts an MX matmul into tiles of the output, and chooses the arithmetic for each.
+#include "plugins/cpu/mx/matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <limits>
+#include <vector>
+
+#include "anynpu/plugin_support.h"
+#include "anynpu/types.h"
+#include "plugins/cpu/elementwise/parallel.h"
+#include "plugins/cpu/gemm/gemm.h"
+#include "plugins/cpu/mx/codec.h"
+#include "plugins/cpu/mx/int8_product.h"
+#include "plugins/cpu/simd/reduce.h"
+
+namespace anynpu::cpu {
+namespace {
+
+constexpr int64_t kTileRows = 512;
+constexpr int64_t kTileCols = 16 * kColMultiple;
+constexpr int64_t kDecodedBlocks = 32;  // of each row of a tile at a time
+constexpr int64_t kParallelProducts = 1 << 19;
+constexpr int kExponentSpan = kHighestExponent - kLowestExponent;
+
+bool is_zero(const Blocks& block) {
+  const int magnitude = block.is_fp4 ? 0x77 : 0x7F;
+  int bits = 0;
+  for (int64_t i = 0; i < block.block_bytes(); ++i) bits |= block.data[i];
+  return (bits & magnitude) == 0;
+}
+
+// The scale that is taken out of each row of a tile.
+class Origins {
+ public:
+  explicit Origins(MxRows& rows) {
+    // Scales are nearly always close together, so many rows can share an origin.
+    const int64_t group = std::max<int64_t>(16384 / rows.blocks, 8);
+    for (int64_t begin = 0; begin < rows.count; begin += group) {
+      const int64_t count = std::min(group, rows.count - begin);
+      const ByteRange range = range_of(rows.at(begin).scales, count * rows.blocks);
+      if (range.highest != kNanScale && range.highest - range.lowest <= kExponentSpan) {
+        set(begin, count, range.highest);
+        continue;
+      }
+      for (int64_t row = begin; row < begin + count; ++row) choose(rows.at(row), rows.blocks, row);
+    }
+    std::fill(bytes_.begin() + rows.count, bytes_.begin() + round_up(rows.count, kColMultiple), 0);
+    rows.origins = bytes_.data();
+  }
+  Origins(const Origins&) = delete;
+  Origins& operator=(const Origins&) = delete;
+
+  // Whether each row's scales fit the range of relative exponents.
+  [[nodiscard]] bool suffice() const { return suffice_; }
+  [[nodiscard]] const double* factors() const { return factors_.data(); }
+
+ private:
+  void choose(const Blocks& blocks, int64_t count, int64_t row) {
+    const auto [lowest, highest] = range_of(blocks.scales, count);
+    set(row, 1, highest);
+    if (highest == kNanScale || highest - lowest <= kExponentSpan) return;
+    for (int64_t i = 0; i < count && suffice_; ++i) {
+      suffice_ = highest - blocks.scales[i] <= kExponentSpan || is_zero(blocks.from(i));
+    }
+  }
+
+  void set(int64_t row, int64_t count, int highest) {
+    const int64_t origin = highest - kHighestExponent;
+    std::fill_n(&bytes_[row], count, origin);
+    std::fill_n(&factors_[row], count,
+                highest == kNanScale ? std::numeric_limits<double>::quiet_NaN()
+                                     : std::bit_cast<double>((origin - kScaleBias + 1023) << 52));
+  }
+
+  static_assert(kTileRows <= kTileCols);
+  std::array<int32_t, kTileCols> bytes_;
+  std::array<double, kTileCols> factors_;
+  bool suffice_ = true;
+};
+
+// Decodes a few blocks of every row at a time and multiplies them. T is bfloat16's bits or double.
+template <typename T>
+void multiply_decoded(const MxRows& a, const MxRows& b, const Matrix& sums, T* scratch) {
+  constexpr bool kExact = std::is_same_v<T, double>;
+  for (int64_t first = 0; first < a.blocks; first += kDecodedBlocks) {
+    const int64_t count = std::min(kDecodedBlocks, a.blocks - first);
+    const auto decode = [&](const MxRows& rows, T* values) {
+      for (int64_t row = 0; row < rows.count; ++row) {
+        T* to = values + (row * count * kBlockValues);
+        if constexpr (kExact) {
+          decode_blocks(rows.at(row, first), to, count);
+        } else {
+          decode_relative(rows.at(row, first), rows.origins[row], to, count);
+        }
+      }
+      return dense_matrix(values, kExact ? ANYNPU_FLOAT64 : ANYNPU_BFLOAT16, rows.count,
+                          count * kBlockValues);
+    };
+    multiply({.x = decode(a, scratch),
+              .w = decode(b, scratch + (a.count * count * kBlockValues)).transposed(),
+              .y = sums,
+              .bias = first == 0 ? Matrix() : sums},
+             1);
+  }
+}
+
+int64_t decoded_values(int64_t rows, int64_t blocks) {
+  return rows * std::min(blocks, kDecodedBlocks) * kBlockValues;
+}
+
+// For scales so far apart that only float64 holds their products.
+void multiply_exactly(const MxRows& a, const MxRows& b, const float* bias, const Matrix& y) {
+  std::vector<double> scratch(decoded_values(a.count + b.count, a.blocks));
+  std::vector<double> sums(a.count * b.count);
+  multiply_decoded(a, b, dense_matrix(sums.data(), ANYNPU_FLOAT64, a.count, b.count),
+                   scratch.data());
+  for (int64_t row = 0; row < a.count; ++row) {
+    double* values = &sums[row * b.count];
+    for (int64_t col = 0; col < b.count; ++col) values[col] += bias[col];
+    convert(values, ANYNPU_FLOAT64, y.at(row, 0), y.dtype, b.count);
+  }
+}
+
+// One thread's memory.
+struct Scratch {
+  float* sums;
+  int64_t row_stride;
+  void* operands;
+};
+
+void multiply_tile(MxRows a, MxRows b, const float* bias, const Matrix& y, const Scratch& scratch) {
+  if (a.blocks == 0) {
+    for (int64_t row = 0; row < a.count; ++row) {
+      convert(bias, ANYNPU_FLOAT32, y.at(row, 0), y.dtype, b.count);
+    }
+    return;
+  }
+  const Origins a_origins(a);
+  const Origins b_origins(b);
+  if (!a_origins.suffice() || !b_origins.suffice()) return multiply_exactly(a, b, bias, y);
+  if (a.first.is_fp4 && b.first.is_fp4) {
+    multiply_int8(a, b, scratch.sums, scratch.row_stride, scratch.operands);
+  } else {
+    multiply_decoded(a, b, {scratch.sums, ANYNPU_FLOAT32, a.count, b.count, scratch.row_stride},
+                     static_cast<uint16_t*>(scratch.operands));
+  }
+  for (int64_t row = 0; row < a.count; ++row) {
+    float* sums = scratch.sums + (row * scratch.row_stride);
+    restore_scales(sums, a_origins.factors()[row], b_origins.factors(), bias, b.count);
+    convert(sums, ANYNPU_FLOAT32, y.at(row, 0), y.dtype, b.count);
+  }
+}
+
+// The length of at least `pieces` nearly equal pieces.
+int64_t piece_length(int64_t length, int64_t pieces, int64_t multiple) {
+  return round_up(ceil_div(length, pieces), multiple);
+}
+
+}  // namespace
+
+void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
+  static constexpr std::array<float, kTileCols> kNoBias{};
+  const Matrix y = matrix_of(op.outputs[0]);
+  const int64_t blocks = op.inputs[1].shape[1];
+  const MxRows a{{op.inputs[0], op.inputs[1]}, y.rows, blocks};
+  const MxRows b{{op.inputs[2], op.inputs[3]}, y.cols, blocks};
+  const auto* bias = bias_of(op) != nullptr ? static_cast<float*>(bias_of(op)->data) : nullptr;
+
+  const int64_t products = std::max<int64_t>(y.rows, 4) * y.cols * blocks * kBlockValues;
+  const int threads = products < kParallelProducts ? 1 : call.threads;
+  // Equal tiles, in a number that the threads share evenly where the shape allows.
+  int64_t row_tiles = ceil_div(y.rows, kTileRows);
+  int64_t col_tiles = ceil_div(y.cols, kTileCols);
+  while (row_tiles * col_tiles % threads != 0 && row_tiles * col_tiles < 8 * threads) {
+    ++(y.rows / row_tiles > y.cols / col_tiles ? row_tiles : col_tiles);
+  }
+  const int64_t height = piece_length(y.rows, row_tiles, kRowMultiple);
+  const int64_t width = piece_length(y.cols, col_tiles, kColMultiple);
+  row_tiles = ceil_div(y.rows, height);
+  const int64_t tiles = row_tiles * ceil_div(y.cols, width);
+
+  // An odd number of cache lines, so that the rows of the sums use all cache sets.
+  const int64_t row_stride = width | 16;
+  const size_t sum_bytes = height * row_stride * sizeof(float);
+  const size_t operand_bytes = a.first.is_fp4 && b.first.is_fp4
+                                   ? int8_scratch_bytes(height, blocks)
+                                   : decoded_values(height + width, blocks) * sizeof(uint16_t);
+  const int64_t workers = std::min<int64_t>(threads, tiles);
+  auto* memory =
+      static_cast<std::byte*>(support::workspace(call, workers * (sum_bytes + operand_bytes)));
+
+  std::atomic<int64_t> next = 0;
+  parallel_ranges(workers, threads, [&](int64_t worker, int64_t /*end*/, int /*thread*/) {
+    std::byte* own = memory + (worker * (sum_bytes + operand_bytes));
+    const Scratch scratch{reinterpret_cast<float*>(own), row_stride, own + sum_bytes};
+    for (int64_t tile = next++; tile < tiles; tile = next++) {
+      const int64_t row = tile % row_tiles * height;
+      const int64_t col = tile / row_tiles * width;
+      const Matrix part =
+          y.block(row, col, std::min(height, y.rows - row), std::min(width, y.cols - col));
+      multiply_tile({a.at(row), part.rows, blocks}, {b.at(col), part.cols, blocks},
+                    bias != nullptr ? bias + col : kNoBias.data(), part, scratch);
+    }
+  });
+}
+
+}  // namespace anynpu::cpu
