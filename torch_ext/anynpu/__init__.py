@@ -9,12 +9,17 @@ from . import _torch_version  # noqa: F401 - must pass before the native librari
 from ._C import Plugin, configure, plugin, reset_stats, stats
 from ._dump import dump
 from ._enable import enable_device
+from ._local import eltwise, mx_dequantize, mx_matmul, mx_quantize
 
 __all__ = [
     "Plugin",
     "configure",
     "dump",
+    "eltwise",
     "enable_device",
+    "mx_dequantize",
+    "mx_matmul",
+    "mx_quantize",
     "plugin",
     "reset_stats",
     "stats",
