@@ -1,4 +1,6 @@
 // Schemas and kernels of the MX ops. On meta tensors a kernel stops once it has its outputs.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
