@@ -37,7 +37,7 @@ class Kernels : public testing::Test {
     return choices.begin()[random() % choices.size()];
   }
   void launch(const Op& op) {
-    run(op, {.plugin = &host_plugin(), .threads = static_cast<int>(between(1, 3))});
+    run_step(op, {.plugin = &host_plugin(), .threads = static_cast<int>(between(1, 3))});
   }
 
   // Gives the tensor random bytes, and not one more than it needs.
