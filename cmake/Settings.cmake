@@ -15,6 +15,8 @@ if(ANYNPU_SANITIZE)
   add_compile_options(-fsanitize=${ANYNPU_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${ANYNPU_SANITIZE})
+  # Instrumented SIMD kernels compile slowly, so only the baseline instruction set is built.
+  add_compile_definitions(HWY_COMPILE_ONLY_STATIC)
 endif()
 
 find_package(Threads REQUIRED)

@@ -3,7 +3,7 @@ set(paths CPU_PLUGIN="$<TARGET_FILE:anynpu_cpu>" CORE_LIBRARY="$<TARGET_FILE:any
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 anynpu_add_test(core_test ${sources})
 target_compile_definitions(core_test PRIVATE ${paths})
-set_tests_properties(core_test PROPERTIES LABELS sanitized)
+anynpu_sanitize_test(core_test)
 
 foreach(major 1 2)
   add_library(fake_${major}_0 MODULE fake_plugin.cpp)

@@ -54,10 +54,18 @@ void Mailbox::post(const anynpu_message& message, const anynpu_completion& compl
   summon_thread();
 }
 
+// Changes whenever there may be something new to do.
+uint64_t Mailbox::stamp() const {
+  uint64_t sum = peers_->self().mail.load();
+  for (int peer = 0; peer < peers_->size(); ++peer) {
+    sum += peers_->segment().ring(peer, peers_->rank()).written.load();
+  }
+  return sum;
+}
+
 void Mailbox::drive(const std::function<bool()>& finished, Clock::time_point until) {
-  Member& self = peers_->self();
   while (!finished()) {
-    const uint32_t mail = self.mail.load();
+    const uint64_t seen = stamp();
     const auto now = Clock::now();
     bool moved = false;
     int peer = -1;
@@ -69,9 +77,10 @@ void Mailbox::drive(const std::function<bool()>& finished, Clock::time_point unt
       peer = messages_.likely_peer();
     });
     if (now >= until) return;
-    const auto news = [&] { return self.mail.load() != mail; };
+    const auto news = [&] { return stamp() != seen; };
     if (moved || finished() || peers_->spin(peer, news)) continue;
-    self.mail_bell.sleep_unless(news, std::min<Clock::duration>(kAuditInterval, until - now));
+    peers_->self().mail_bell.sleep_unless(news,
+                                          std::min<Clock::duration>(kAuditInterval, until - now));
     peers_->note_cpu();
   }
 }

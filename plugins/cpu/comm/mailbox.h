@@ -31,6 +31,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   void check(const anynpu_message& message, bool any_source) const;
   template <typename Body>
   void update(const Body& body);
+  [[nodiscard]] uint64_t stamp() const;
   void drive(const std::function<bool()>& finished, Clock::time_point until);
   void start_thread();
   void summon_thread();

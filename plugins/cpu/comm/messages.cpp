@@ -144,7 +144,7 @@ bool Messages::write_to(int peer) {
   bool wrote = false;
   const auto write = [&](const Packet& packet, const std::byte* payload) {
     if (!link.out.write(packet, payload)) return false;
-    peers_.notify_mailbox(peer);
+    peers_.member(peer).mail_bell.ring();
     return wrote = true;
   };
   while (!link.answers.empty() && write(link.answers.front(), nullptr)) link.answers.pop_front();

@@ -4,13 +4,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include <bit>
-
 namespace anynpu::cpu {
 namespace {
-
-constexpr size_t kRingBytesPerRank = size_t{4} << 20;
-constexpr size_t kLargestRing = size_t{1} << 20;
 
 flock lock_of(int rank) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
@@ -40,10 +35,6 @@ void Segment::map() {
 }
 
 Segment::~Segment() { munmap(base_, bytes()); }
-
-size_t Segment::ring_bytes() const {
-  return std::min(std::bit_floor(kRingBytesPerRank / ranks_), kLargestRing);
-}
 
 size_t Segment::bytes() const {
   return ranks_ * (sizeof(Member) + (ranks_ * (sizeof(RingCounters) + ring_bytes())));

@@ -2,8 +2,10 @@
 // It starts as zeros, and a page costs memory only once it has been touched.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -38,12 +40,12 @@ struct Member {
   std::atomic<bool> stated;  // `request` is written
   Bell published_bell;
   Bell released_bell;
+  Bell mail_bell;
 
   alignas(kApart) std::atomic<uint64_t> released;  // it reads no step below this
   std::atomic<uint64_t> finished;                  // where its last finished exchange ends
 
-  alignas(kApart) std::atomic<uint32_t> mail;  // changes when its mailbox has something to do
-  Bell mail_bell;
+  alignas(kApart) std::atomic<uint64_t> mail;  // counts its mailbox's news other than packets
 
   alignas(kApart) anynpu_status failure_status;  // both are written before kFailed
   SharedText failure;
@@ -74,7 +76,7 @@ class Segment {
   [[nodiscard]] int file() const { return file_.get(); }
   [[nodiscard]] Member& member(int rank) const { return static_cast<Member*>(base_)[rank]; }
   [[nodiscard]] RingCounters& ring(int from, int to) const;
-  [[nodiscard]] size_t ring_bytes() const;  // a power of two
+  [[nodiscard]] size_t ring_bytes() const { return ring_bytes_; }  // a power of two
 
   // A rank shows that it lives by a record lock. The kernel drops the lock when the process ends,
   // before it is a zombie; forked children do not inherit it; and it works across PID namespaces.
@@ -85,7 +87,11 @@ class Segment {
   [[nodiscard]] size_t bytes() const;
   void map();
 
+  static constexpr size_t kRingBytesPerRank = size_t{4} << 20;
+  static constexpr size_t kLargestRing = size_t{1} << 20;
+
   int ranks_;
+  size_t ring_bytes_ = std::min(std::bit_floor(kRingBytesPerRank / ranks_), kLargestRing);
   Descriptor file_;
   void* base_ = nullptr;
 };
