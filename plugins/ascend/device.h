@@ -1,0 +1,48 @@
+// A device's share of the plugin's state, and the calling thread's current device.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "plugins/ascend/watch.h"
+
+namespace anynpu::ascend {
+
+// Lives as long as the process.
+class Device {
+ public:
+  static Device& at(int32_t index);
+  static Device& current();
+  // -1 while the calling thread has none.
+  static int32_t current_index();
+
+  explicit Device(int32_t index) : index_(index) {}
+
+  // Gives the calling thread the device's default context, which other libraries share.
+  void make_current();
+
+  Watch watch;
+  std::mutex comm_setup;  // HCCL can't set up two communicators on one device at once
+  // On a chip that allows only one, the communicator that runs the fused ops.
+  std::atomic<const anynpu_comm*> fused_comm = nullptr;
+
+ private:
+  int32_t index_;
+  std::mutex mutex_;
+  aclrtContext context_ = nullptr;
+  bool is_configured_ = false;
+};
+
+// Makes a device current, then restores the thread's context: other libraries cache it.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device& device);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  aclrtContext previous_ = nullptr;
+};
+
+}  // namespace anynpu::ascend

@@ -1,0 +1,77 @@
+// Calls aclnn operators on the ABI's tensors.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "anynpu/plugin_support.h"
+#include "plugins/ascend/sdk/sdk.h"
+
+// The two functions of an operator, as the first arguments of run_operator.
+#define ACLNN(name) cann().opapi.aclnn##name##GetWorkspaceSize, cann().opapi.aclnn##name
+
+namespace anynpu::ascend {
+
+// Whether this chip's general operators compute on the type.
+bool is_arithmetic(anynpu_dtype dtype);
+
+aclDataType acl_type(anynpu_dtype dtype);
+
+// One element in host memory.
+struct Scalar {
+  static Scalar of(anynpu_dtype dtype, const void* value);
+  static Scalar of(double value) { return of(ANYNPU_FLOAT64, &value); }
+
+  anynpu_dtype dtype;
+  uint64_t bits;
+};
+
+Tensor workspace_tensor(const anynpu_call& call, anynpu_dtype dtype,
+                        std::span<const int64_t> shape);
+
+// The descriptors of one operator call.
+class Descriptors {
+ public:
+  Descriptors() = default;
+  Descriptors(const Descriptors&) = delete;
+  Descriptors& operator=(const Descriptors&) = delete;
+  ~Descriptors();
+
+  aclTensor* argument(const Tensor& tensor);
+  aclTensor* argument(const Tensor* optional) {
+    return optional != nullptr ? argument(*optional) : nullptr;
+  }
+  aclScalar* argument(Scalar scalar);
+  template <typename Plain>
+    requires std::is_scalar_v<Plain>
+  Plain argument(Plain value) {
+    return value;
+  }
+
+  // As the destructor, but reports a failure.
+  void release();
+
+ private:
+  std::vector<aclTensor*> tensors_;
+  std::vector<aclScalar*> scalars_;
+};
+
+using OperatorLaunch = decltype(Opapi::aclnnAdd);
+
+// Queues a planned call, which frees the executor.
+void execute(const OperatorLaunch& launch, aclOpExecutor* executor, uint64_t workspace_bytes,
+             const anynpu_call& call);
+
+// Plans and queues an operator. Tensors and scalars among the arguments become descriptors.
+template <typename Plan, typename... Args>
+void run_operator(const Plan& plan, const OperatorLaunch& launch, const anynpu_call& call,
+                  const Args&... args) {
+  Descriptors descriptors;
+  uint64_t workspace_bytes = 0;
+  aclOpExecutor* executor = nullptr;
+  call_acl(plan, descriptors.argument(args)..., &workspace_bytes, &executor);
+  execute(launch, executor, workspace_bytes, call);
+  descriptors.release();
+}
+
+}  // namespace anynpu::ascend

@@ -1,0 +1,122 @@
+// MATMUL, alone and fused with a collective.
+#include <bit>
+#include <limits>
+
+#include "plugins/ascend/comm.h"
+#include "plugins/ascend/ops/ops.h"
+
+namespace anynpu::ascend {
+namespace {
+
+// Every other math type lowers float32 to HF32 or float16.
+constexpr int8_t kKeepDtype = 0;
+
+// The only values that the fused ops accept.
+constexpr int64_t kCommTurn = 0;
+constexpr int64_t kStreamMode = 1;
+constexpr int64_t kGatherFirstOperand = 0;
+constexpr const char* kSum = "sum";
+
+// The range of K in the gather and scatter forms.
+constexpr int64_t kLeastFusedK = 256;
+constexpr int64_t kMostFusedK = 65534;
+
+bool all_have_type(const Op& op, anynpu_dtype dtype) {
+  const auto has_type = [&](const Tensor& tensor) { return tensor.dtype == dtype; };
+  return std::ranges::all_of(inputs_of(op), has_type) &&
+         std::ranges::all_of(outputs_of(op), has_type);
+}
+
+void scale(const Tensor& x, double factor, const Tensor& y, const anynpu_call& call) {
+  run_operator(ACLNN(Muls), call, x, Scalar::of(factor), y);
+}
+
+int most_ranks(anynpu_op_kind kind) {
+  const Chip& chip = cann().chip;
+  if (kind == ANYNPU_OP_MATMUL_ALL_REDUCE) return chip.matmul_all_reduce_ranks;
+  return kind == ANYNPU_OP_MATMUL_REDUCE_SCATTER ? chip.matmul_reduce_scatter_ranks
+                                                 : chip.all_gather_matmul_ranks;
+}
+
+bool fits_fused_limits(const Op& op) {
+  const Tensor& x = op.inputs[0];
+  const Tensor& w = op.inputs[1];
+  for (const int64_t extent : {x.shape[0], x.shape[1], w.shape[1]}) {
+    if (extent < 1 || extent > std::numeric_limits<int32_t>::max()) return false;
+  }
+  if (!is_contiguous(x) || !(is_contiguous(w) || is_contiguous(transposed(w)))) return false;
+  const int ranks = op.comm->size;
+  if (ranks < 2 || ranks > most_ranks(op.kind) || !std::has_single_bit<unsigned>(ranks)) {
+    return false;
+  }
+  return op.kind == ANYNPU_OP_MATMUL_ALL_REDUCE ||
+         (x.shape[1] >= kLeastFusedK && x.shape[1] <= kMostFusedK);
+}
+
+// The first communicator to ask gets the fused ops, until it is destroyed.
+bool claim_fused_ops(const anynpu_comm* comm) {
+  const anynpu_comm* holder = nullptr;
+  return comm->device->fused_comm.compare_exchange_strong(holder, comm) || holder == comm;
+}
+
+}  // namespace
+
+// With a float32 output, aclnn would round the product to the inputs' half type first.
+bool supports_matmul(const Op& op) {
+  const anynpu_dtype dtype = op.inputs[0].dtype;
+  const bool has_type =
+      dtype == ANYNPU_FLOAT32 ? cann().chip.float32_matmul : is_half(dtype) && is_arithmetic(dtype);
+  return has_type && all_have_type(op, dtype);
+}
+
+void run_matmul(const Op& op, const anynpu_call& call) {
+  const Tensor& x = op.inputs[0];
+  const Tensor& w = op.inputs[1];
+  const Tensor& y = op.outputs[0];
+  const double alpha = op.scalar_count != 0 ? op.scalars[0] : 1.0;
+  const double beta = op.scalar_count != 0 ? op.scalars[1] : 1.0;
+  const Tensor* bias = beta != 0.0 ? bias_of(op) : nullptr;
+
+  if (x.shape[x.dims - 1] == 0) {
+    if (bias == nullptr) return clear_tensor(y, call);
+    scale(broadcast_to(*bias, shape_of(y)), beta, y, call);
+  } else if (bias != nullptr) {
+    run_operator(ACLNN(Addmm), call, *bias, x, w, Scalar::of(beta), Scalar::of(alpha), y,
+                 kKeepDtype);
+  } else {
+    run_operator(ACLNN(Matmul), call, x, w, y, kKeepDtype);
+    if (alpha != 1.0) scale(y, alpha, y, call);
+  }
+}
+
+bool supports_fused(const Op& op) {
+  const anynpu_dtype dtype = op.inputs[0].dtype;
+  if (op.comm == nullptr || !op.comm->agreed.fused || !op.comm->agreed.one_host) return false;
+  if (op.reduce != ANYNPU_SUM || !is_half(dtype) || !all_have_type(op, dtype)) return false;
+  return fits_fused_limits(op) && (!cann().chip.one_fused_communicator || claim_fused_ops(op.comm));
+}
+
+// The operators add their bias on every rank before the reduction, or ignore it, so they get none.
+void run_fused(const Op& op, const anynpu_call& call) {
+  const Tensor& x = op.inputs[0];
+  const Tensor& w = op.inputs[1];
+  const Tensor& y = op.outputs[0];
+  const char* group = op.comm->name.c_str();
+  op.comm->queue(name_of(op.kind), call, [&] {
+    if (op.kind == ANYNPU_OP_MATMUL_ALL_REDUCE) {
+      run_operator(ACLNN(MatmulAllReduce), call, x, w, nullptr, group, kSum, kCommTurn, kStreamMode,
+                   y);
+    } else if (op.kind == ANYNPU_OP_MATMUL_REDUCE_SCATTER) {
+      run_operator(ACLNN(MatmulReduceScatter), call, x, w, nullptr, group, kSum, kCommTurn,
+                   kStreamMode, y);
+    } else {
+      run_operator(ACLNN(AllGatherMatmul), call, x, w, nullptr, group, kGatherFirstOperand,
+                   kCommTurn, kStreamMode, y, op.outputs[1]);
+    }
+  });
+  if (const Tensor* bias = bias_of(op)) {
+    run_operator(ACLNN(Add), call, y, *bias, Scalar::of(1.0), y);
+  }
+}
+
+}  // namespace anynpu::ascend

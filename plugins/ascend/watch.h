@@ -1,0 +1,102 @@
+// Gives HCCL's queued work a deadline and an abort, neither of which HCCL offers per call.
+//
+// A collective whose peer never comes blocks its stream, and every stream that waits for that one.
+// When its communicator fails, exactly those streams are emptied, and the next wait for each of
+// them reports why, so that nobody reads results that were never computed.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "plugins/ascend/sdk/sdk.h"
+
+namespace anynpu::ascend {
+
+// A point in a stream's work. Ticks order the points of all streams of a device.
+struct Mark {
+  aclrtStream stream = nullptr;
+  uint64_t tick = 0;  // 0: nowhere
+};
+
+// What broke a communicator. Only its device's Watch touches it.
+struct Health {
+  std::optional<Error> failure;
+};
+
+bool is_idle(aclrtStream stream);
+bool is_complete(aclrtEvent event);
+
+// One for each device, which must be current. Thread-safe.
+class Watch {
+ public:
+  // Follows the work that a communicator has just queued. `what` is a literal.
+  void follow(Health& owner, std::string_view what, const anynpu_call& call);
+  void throw_if_failed(const Health& owner);
+  // The first failure stays.
+  void fail(Health& owner, const Error& error);
+  // Fails the communicators whose work is overdue.
+  void poll();
+  // Waits until the communicator's work has finished or failed.
+  void drain(Health& owner);
+  void forget(const Health& owner);
+  void forget(aclrtStream stream);
+  [[nodiscard]] bool has_pending_work();
+
+  Mark mark(aclrtStream stream) { return {.stream = stream, .tick = ++ticks_}; }
+  // Notes that the stream waits for the mark. False if that would never be reached.
+  bool link(aclrtStream stream, const Mark& mark);
+  [[nodiscard]] bool was_dropped(const Mark& mark);
+
+  // These end at the latest when a deadline passes.
+  void synchronize(aclrtStream stream);
+  void synchronize(aclrtEvent event, const Mark& mark);
+  void synchronize_device();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Pending {
+    Health* owner;
+    std::string_view what;
+    int64_t timeout_ms;
+    Clock::time_point deadline;
+    aclrtStream stream;
+    aclrtEvent done;
+    std::map<aclrtStream, uint64_t> blocks;  // each stream that waits for it, from which tick on
+  };
+
+  // The work of a stream that failed with a communicator.
+  struct Loss {
+    Error error;
+    uint64_t from = 0;           // the first tick that depended on the communicator
+    uint64_t dropped_until = 0;  // 0 if the chip could not empty the stream
+    bool reported = false;
+  };
+
+  // Repeats a synchronising call with the time to the next deadline. `settled` ends the wait early
+  // by throwing or by returning true.
+  void wait(std::string_view name, const std::function<aclError(int32_t)>& synchronize,
+            const std::function<bool()>& settled);
+
+  // These need the lock.
+  bool retire(size_t index);  // whether the work has finished or failed, and so left the list
+  void retire_finished();
+  void drop_work(Health& owner, const Error& error);
+  void report(aclrtStream stream, Loss& loss);
+  [[nodiscard]] int32_t ms_to_deadline() const;
+
+  std::atomic<uint64_t> ticks_ = 0;
+  std::mutex mutex_;
+  std::deque<Pending> pending_;
+  std::vector<aclrtEvent> spare_events_;
+  std::map<aclrtStream, Loss> losses_;
+};
+
+}  // namespace anynpu::ascend
