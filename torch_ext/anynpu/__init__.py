@@ -6,6 +6,7 @@ Importing this package registers the ops in torch.ops.npu and the backend "anynp
 from . import _torch_version  # noqa: F401 - must pass before the native libraries load
 
 # isort: split
+from . import _backend
 from ._C import Plugin, configure, plugin, reset_stats, stats
 from ._dump import dump
 from ._enable import enable_device
@@ -24,3 +25,5 @@ __all__ = [
     "reset_stats",
     "stats",
 ]
+
+_backend.register()

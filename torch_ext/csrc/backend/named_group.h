@@ -12,6 +12,7 @@ namespace anynpu::torch_ext {
 struct GroupPlace {
   int rank;
   int size;
+  std::string name;  // as registered with c10d, also for the default group
 };
 
 // `name` is a process group's name, or "" for the default group. Both functions throw if there is

@@ -8,5 +8,6 @@ namespace anynpu::torch_ext {
 void bind_core(pybind11::module_& module);
 void bind_graph(pybind11::module_& module);
 void bind_replay(pybind11::module_& module);
+void bind_backend(pybind11::module_& module);
 
 }  // namespace anynpu::torch_ext

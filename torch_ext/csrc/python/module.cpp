@@ -6,4 +6,5 @@ PYBIND11_MODULE(_C, module) {
   bind_core(module);
   bind_graph(module);
   bind_replay(module);
+  bind_backend(module);
 }

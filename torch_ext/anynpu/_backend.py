@@ -1,0 +1,42 @@
+"""Registers the torch.distributed backend "anynpu"."""
+
+import atexit
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import _C
+
+NAME = "anynpu"
+_UNNAMED_DEVICE = "privateuseone"
+
+
+def register() -> None:
+    """Registers the backend for the CPU and PrivateUse1.
+
+    Called again once that device has its name, it becomes the device's default, unless it has one.
+    """
+    device = torch._C._get_privateuse1_backend_name()
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", device])
+    if dist.Backend.default_device_backend_map.get(_UNNAMED_DEVICE) == NAME:
+        del dist.Backend.default_device_backend_map[_UNNAMED_DEVICE]
+
+
+def _create(options: Any, _backend_options: object) -> _C.Backend:
+    return _C.create_backend(options)
+
+
+def make_gloo(store: dist.Store, prefix: str, rank: int, size: int, timeout: timedelta) -> object:
+    """Makes what carries data between islands. Not every build of torch has its C++ headers."""
+    return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, timeout)
+
+
+def owns_device() -> bool:
+    """Whether enable_device() has run: only it loads that module."""
+    return "anynpu._device" in sys.modules
+
+
+atexit.register(_C.prepare_for_exit)

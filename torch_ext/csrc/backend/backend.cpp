@@ -1,0 +1,337 @@
+// A backend's life: meeting its peers, its lanes, splitting and leaving.
+#include "backend/backend.h"
+
+#include <boost/algorithm/string/predicate.hpp>
+#include <numeric>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <torch/csrc/distributed/c10d/hooks/FlightRecorderHook.hpp>
+
+#include "anynpu/dump.h"
+#include "backend/gloo_transport.h"
+#include "backend/lane.h"
+#include "backend/rendezvous.h"
+
+namespace anynpu::torch_ext {
+namespace {
+
+// What each rank tells the others when they meet.
+enum Note : char { kHasDevice = 1, kUsesHostPlugin = 2 };
+
+class TorchStore final : public PolledStore {
+ public:
+  TorchStore(c10::intrusive_ptr<c10d::Store> store, std::string prefix)
+      : store_(std::move(store)), prefix_(std::move(prefix)) {}
+
+  void set(const std::string& key, std::string_view value) override {
+    store_->set(prefix_ + key, std::vector<uint8_t>(value.begin(), value.end()));
+  }
+  std::optional<std::string> find(const std::string& key) override {
+    if (!store_->check({prefix_ + key})) return std::nullopt;
+    return store_->get_to_str(prefix_ + key);
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::string prefix_;
+};
+
+// Setting up raises torch's exceptions, or what a signal handler threw.
+template <typename Body>
+void set_up(const Body& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    rethrow_interrupt();
+    raise(error);
+  }
+}
+
+// All the work that was issued while coalescing.
+class BatchWork final : public c10d::Work {
+ public:
+  BatchWork(int rank, std::vector<WorkPtr> works)
+      : Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
+
+  bool isCompleted() override { return std::ranges::all_of(works_, &Work::isCompleted); }
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override {
+    const auto failed = std::ranges::find_if_not(works_, &Work::isSuccess);
+    return failed == works_.end() ? nullptr : (*failed)->exception();
+  }
+  bool wait(Milliseconds timeout) override {
+    for (const WorkPtr& work : works_) work->wait(timeout);
+    return true;
+  }
+  void synchronize() override { std::ranges::for_each(works_, &Work::synchronize); }
+  void abort() override { std::ranges::for_each(works_, &Work::abort); }
+
+  std::vector<at::Tensor> result() override {
+    std::vector<at::Tensor> tensors;
+    for (const WorkPtr& work : works_)
+      std::ranges::move(work->result(), std::back_inserter(tensors));
+    return tensors;
+  }
+
+  // Each link of the chain orders the current streams after one more work.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    using c10::ivalue::Future;
+    std::vector<c10::intrusive_ptr<Future>> futures;
+    std::vector<c10::Device> devices;
+    for (const WorkPtr& work : works_) {
+      std::ranges::copy(futures.emplace_back(work->getFuture())->devices(),
+                        std::back_inserter(devices));
+    }
+    const auto type = c10::ListType::ofTensors();
+    auto chain = c10::make_intrusive<Future>(type, devices);
+    chain->markCompleted(result());
+    for (const auto& future : futures) {
+      chain = chain->thenAsync(
+          [future, type](Future& earlier) {
+            return future->then(
+                [tensors = earlier.value()](Future& own) { return (own.value(), tensors); }, type);
+          },
+          type);
+    }
+    return chain;
+  }
+
+ private:
+  std::vector<WorkPtr> works_;
+};
+
+struct DefaultGroup {
+  std::mutex mutex;
+  const Backend* backend = nullptr;
+  std::string name;
+};
+
+DefaultGroup& default_group() {
+  static auto* group = new DefaultGroup;
+  return *group;
+}
+
+void forget_default(const Backend* backend) {
+  const std::lock_guard lock(default_group().mutex);
+  if (default_group().backend == backend) default_group().backend = nullptr;
+}
+
+c10d::Backend::Options options_for(const c10d::DistributedBackendOptions& given) {
+  c10d::Backend::Options options(kBackendName, std::chrono::round<Milliseconds>(given.timeout));
+  options.group_name = given.group_id;
+  auto& ranks = options.global_ranks_in_group;
+  ranks.assign(given.global_ranks_in_group.begin(), given.global_ranks_in_group.end());
+  if (ranks.empty()) {
+    ranks.resize(given.group_size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  return options;
+}
+
+}  // namespace
+
+// The debug wrapper's header needs Gloo's, but the wrapper does hand out these.
+struct Backend::OwnOptions final : Options {
+  OwnOptions(const Options& options, Backend* backend) : Options(options), backend(backend) {}
+
+  c10::intrusive_ptr<Options> clone() const override {
+    return c10::make_intrusive<OwnOptions>(*this, nullptr);
+  }
+
+  Backend* backend;
+};
+
+Backend::Backend(const c10d::DistributedBackendOptions& options, PythonServices python)
+    : Backend(options.store, options.group_rank, options_for(options), python) {
+  owner_ = options.process_group.get();
+  if (options.global_ranks_in_group.empty()) {
+    set_dump_rank(rank_);
+    const std::lock_guard lock(default_group().mutex);
+    default_group().backend = this;
+    default_group().name = options.group_id;
+  }
+}
+
+Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, const Options& options,
+                 PythonServices python)
+    : c10d::Backend(rank, static_cast<int>(options.global_ranks_in_group.size())),
+      python_(python),
+      store_(std::move(store)),
+      options_(c10::make_intrusive<OwnOptions>(options, this)),
+      labels_(options.global_ranks_in_group.begin(), options.global_ranks_in_group.end()),
+      timeout_(options.timeout),
+      // An entry costs more than a small collective, so the recorder is on only if asked for.
+      needs_recorder_(
+          c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 0) > 0) {
+  set_up([&] {
+    const Plugin& host = host_plugin();
+    const bool uses_host_plugin = boost::iequals(active_config().plugin.value, host.name);
+    const char note =
+        (python_.owns_device() ? kHasDevice : 0) | (uses_host_plugin ? kUsesHostPlugin : 0);
+    TorchStore root(store_, "");
+    const Meeting meeting = meet(root, rank_, labels_, note, timeout_);
+    const auto all_have = [&](Note bit) {
+      return std::ranges::all_of(meeting.notes, [&](char theirs) { return (theirs & bit) != 0; });
+    };
+    prefix_ = meeting.prefix;
+    all_use_host_plugin_ = all_have(kUsesHostPlugin);
+    host_lane_ = open_lane(Group::create(host, group_options("host")), c10::kCPU);
+    // Now, because the first use may be a message, which only two ranks make.
+    if (all_have(kHasDevice)) lane_for(c10::impl::VirtualGuardImpl(c10::kPrivateUse1).getDevice());
+  });
+  init();
+}
+
+Backend::~Backend() {
+  options_->backend = nullptr;
+  if (!origin_.is_forked()) forget_default(this);
+}
+
+Backend* Backend::unwrap(c10d::Backend& backend) {
+  if (auto* own = dynamic_cast<Backend*>(&backend)) return own;
+  if (backend.getBackendName() != kBackendName) return nullptr;
+  const auto* options = dynamic_cast<OwnOptions*>(backend.getBackendOptions().get());
+  return options != nullptr ? options->backend : nullptr;
+}
+
+// Torch numbers groups from 0, but a failed attempt to make one also takes a number.
+std::string Backend::default_group_name() {
+  const std::lock_guard lock(default_group().mutex);
+  return default_group().backend != nullptr ? default_group().name : "0";
+}
+
+void Backend::prepare_for_exit() { Lane::settle_all(); }
+
+void Backend::run(const Op& op, c10::Device device) { lane_for(device).run(op, timeout_); }
+
+GroupOptions Backend::group_options(const std::string& part) const {
+  const std::string prefix = std::format("{}{}/", prefix_, part);
+  const Milliseconds timeout = timeout_;
+  return {.rank = rank_,
+          .size = size_,
+          .labels = labels_,
+          .timeout = timeout,
+          .store = std::make_shared<TorchStore>(store_, prefix),
+          .connect = [this, prefix, timeout] {
+            return connect_gloo(
+                [&] { return python_.make_gloo(store_, prefix + "gloo", rank_, size_, timeout); });
+          }};
+}
+
+Lane& Backend::lane_for(c10::Device device) {
+  if (device.is_cpu()) return *host_lane_;
+  TORCH_CHECK_VALUE(device.is_privateuseone(), "anynpu got a tensor on ", device,
+                    "; expected the CPU or the device from anynpu.enable_device()");
+  if (!has_device_lane_) set_up([&] { open_device_lane(device); });
+  const c10::Device bound = device_lane_->device();
+  TORCH_CHECK_VALUE(bound.is_cpu() || bound == device, "a tensor is on ", device,
+                    ", but this process group serves ", bound,
+                    "; choose the device before making the group");
+  return *device_lane_;
+}
+
+void Backend::open_device_lane(c10::Device device) {
+  origin_.check();
+  const std::lock_guard lock(device_mutex_);
+  if (has_device_lane_) return;
+  if (is_shut_down_) fail(ANYNPU_ABORTED, "the process group has been destroyed");
+  const Plugin& plugin = configured_plugin();
+  if (plugin.has(ANYNPU_HOST_MEMORY) && !python_.owns_device()) {
+    fail(ANYNPU_INVALID_ARGUMENT,
+         "a tensor is on {}, another library's device, but the configured plugin '{}' serves host "
+         "memory; choose that device's plugin",
+         device.str(), plugin.name);
+  }
+  if (all_use_host_plugin_ && &plugin == &host_plugin()) {
+    device_lane_ = host_lane_;
+  } else {
+    GroupOptions options = group_options("device");
+    options.device = context_for(device).device;
+    device_lane_ = open_lane(Group::create(plugin, options), device);
+  }
+  has_device_lane_ = true;
+}
+
+std::vector<std::shared_ptr<Lane>> Backend::lanes() const {
+  if (!has_device_lane_ || device_lane_ == host_lane_) return {host_lane_};
+  return {device_lane_, host_lane_};
+}
+
+c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() { return options_; }
+
+void Backend::setTimeout(Milliseconds timeout) { timeout_ = options_->timeout = timeout; }
+
+void Backend::setGroupUid(const std::string& name) {
+  c10d::Backend::setGroupUid(name);
+  if (auto* owner = std::exchange(owner_, nullptr)) {
+    attach_recorder(c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(owner));
+  }
+}
+
+// A split or wrapped backend is not told when it has been named, so its record starts with the
+// second call.
+void Backend::attach_recorder(c10::intrusive_ptr<c10d::ProcessGroup> group) {
+  if (!needs_recorder_.exchange(false)) return;
+  try {
+    if (!group) group = c10d::resolve_process_group(options_->group_name);
+  } catch (const c10::Error&) {
+    return;  // made outside torch.distributed's functions
+  }
+  recorder_ = c10d::FlightRecorderHook::attach(group);
+}
+
+// Only the members meet, so a rank outside `ranks` has nothing to do.
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& opts) {
+  // Torch may ask once for each device type.
+  if (latest_split_ && latest_split_->store_ == store) return std::move(latest_split_);
+  Options options(kBackendName, opts->timeout);
+  options.group_name = opts->group_name;
+  options.group_desc = opts->group_desc;
+  for (const int member : ranks) {
+    check_rank("a rank of the split", member);
+    options.global_ranks_in_group.push_back(labels_[member]);
+  }
+  const auto place = std::ranges::find(ranks, rank_);
+  if (place == ranks.end()) return nullptr;
+  latest_split_ = c10::make_intrusive<Backend>(store, place - ranks.begin(), options, python_);
+  return latest_split_;
+}
+
+void Backend::startCoalescing() {
+  coalesced_.clear();
+  coalescer_ = std::this_thread::get_id();
+}
+
+WorkPtr Backend::endCoalescing() {
+  coalescer_ = std::thread::id();
+  for (const auto& lane : lanes()) lane->flush();
+  return c10::make_intrusive<BatchWork>(rank_, std::exchange(coalesced_, {}));
+}
+
+c10d::ErrorType Backend::getError() {
+  for (const auto& lane : lanes()) {
+    const auto status = lane->failure();
+    if (status == ANYNPU_TIMEOUT) return c10d::ErrorType::TIMEOUT;
+    if (status == ANYNPU_PEER_FAILED) return c10d::ErrorType::REMOTE_ERROR;
+    if (status) return c10d::ErrorType::COMM_ERROR;
+  }
+  return c10d::ErrorType::SUCCESS;
+}
+
+void Backend::abort() {
+  for (const auto& lane : lanes()) lane->abort("the process group was aborted");
+  shutdown();
+}
+
+void Backend::shutdown() {
+  if (origin_.is_forked()) return;
+  is_shut_down_ = true;
+  needs_recorder_ = false;
+  forget_default(this);
+  latest_split_.reset();
+  recorder_.reset();  // it holds the process group, which holds this backend
+  for (const auto& lane : lanes()) lane->close();
+}
+
+}  // namespace anynpu::torch_ext

@@ -1,0 +1,392 @@
+#include "backend/lane.h"
+
+#include <ATen/record_function.h>
+#include <c10/core/StreamGuard.h>
+
+#include <list>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+namespace anynpu::torch_ext {
+namespace {
+
+// A slower peer may still need what a leaving rank has issued and never waited for.
+constexpr std::chrono::seconds kLinger{5};
+
+struct OpenLanes {
+  Origin origin;
+  std::mutex mutex;
+  std::list<std::weak_ptr<Lane>> lanes;
+};
+
+OpenLanes& open_lanes() {
+  static auto* lanes = new OpenLanes;
+  if (lanes->origin.is_forked()) lanes = new OpenLanes;
+  return *lanes;
+}
+
+[[noreturn]] void fail_closed() { fail(ANYNPU_ABORTED, "the process group has been destroyed"); }
+
+}  // namespace
+
+// Work that ends as a job in one of the lane's queues.
+class Lane::QueuedWork : public c10d::Work, public Job {
+ public:
+  bool isCompleted() override {
+    if (!has_run()) hurry();
+    return has_run();
+  }
+
+  bool wait(Milliseconds timeout) override {
+    lane_->guarded([&] {
+      if (has_run() || await(timeout == kNoTimeout ? kNever : Clock::now() + timeout)) return;
+      fail(ANYNPU_TIMEOUT, "{} timed out: it is still unfinished after a wait of {}", title_,
+           timeout);
+    });
+    rethrow_interrupt();
+    if (const auto future = complete_future()) future->wait();
+    if (c10d::allow_inflight_collective_as_graph_input()) c10d::unregister_work(self());
+    if (exception_) std::rethrow_exception(exception_);
+    return true;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    if (!has_run()) hurry();
+    {
+      const std::lock_guard lock(mutex_);
+      if (!future_) future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    }
+    if (has_run()) complete_future();
+    return future_;
+  }
+
+  void abort() override { lane_->abort(std::format("{} was aborted", title_)); }
+
+ protected:
+  QueuedWork(Lane& lane, WorkQueue& queue, Label label,
+             const std::optional<std::vector<at::Tensor>>& profiled)
+      : Work(lane.rank_, label.type, profiled ? label.title : nullptr, profiled),
+        lane_(lane.shared_from_this()),
+        queue_(queue),
+        title_(label.title) {}
+
+  virtual bool await(Clock::time_point deadline) {
+    if (deadline != kNever) return queue_.wait_until(*this, deadline);
+    queue_.wait(*this);
+    return true;
+  }
+
+  virtual void hurry() {
+    lane_->guarded([&] { queue_.hurry(*this); });
+  }
+
+  WorkPtr self() { return WorkPtr::unsafe_reclaim_from_nonowning(this); }
+  // The queue's reference, which outlives a dropped handle; retire() gives it up.
+  void keep() { c10::raw::intrusive_ptr::incref(this); }
+  void drop() { c10::raw::intrusive_ptr::decref(this); }
+
+  std::shared_ptr<Lane> lane_;
+  WorkQueue& queue_;
+
+ private:
+  void retire() noexcept override {
+    try {
+      complete_future();
+    } catch (const std::exception& error) {
+      log(ANYNPU_LOG_WARNING, std::format("a callback of {} threw: {}", title_, error.what()));
+    }
+    drop();
+  }
+
+  // Returns the future, if there is one and another thread is completing it.
+  c10::intrusive_ptr<c10::ivalue::Future> complete_future() {
+    {
+      const std::lock_guard lock(mutex_);
+      if (!future_ || std::exchange(is_future_claimed_, true)) return future_;
+    }
+    if (exception_) {
+      future_->setError(exception_);
+    } else {
+      future_->markCompleted(result());
+    }
+    return {};
+  }
+
+  const char* title_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  bool is_future_claimed_ = false;
+};
+
+class Lane::CollectiveWork final : public QueuedWork {
+ public:
+  CollectiveWork(Lane& lane, Label label, Request&& request)
+      : QueuedWork(lane, *lane.collectives_, label,
+                   at::hasCallbacks() ? std::optional(request.inputs()) : std::nullopt),
+        request_(std::move(request)) {}
+
+  void start() {
+    keep();
+    queue_.submit(*this);
+  }
+
+  std::vector<at::Tensor> result() override { return request_.results(); }
+  Milliseconds getTimeout() const override { return request_.timeout; }
+
+ private:
+  // A callback on the worker may wait for this work's future, as PowerSGD's does.
+  void hurry() override {
+    lane_->guarded([&] { queue_.needs_caller() ? queue_.wait(*this) : queue_.hurry(*this); });
+  }
+
+  void run(bool on_worker) noexcept override {
+    std::exception_ptr error;
+    try {
+      run_request(request_, lane_->group(), lane_->device_, on_worker);
+    } catch (...) {
+      error = translated_exception();
+    }
+    finish(error);
+  }
+
+  Request request_;
+};
+
+class Lane::MessageWork final : public QueuedWork {
+ public:
+  MessageWork(Lane& lane, const Envelope& envelope)
+      : QueuedWork(lane, *lane.arrivals_, envelope.label(),
+                   at::hasCallbacks() ? std::optional(std::vector{envelope.tensor}) : std::nullopt),
+        message_(envelope.tensor, envelope.is_send, envelope.peer, envelope.tag),
+        timeout_(envelope.timeout) {
+    const c10::Device device = lane.device_;
+    if (!device.is_cpu()) stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  }
+
+  void start() {
+    Context context = context_for(lane_->device_);
+    context.timeout = timeout_;
+    const auto group = lane_->shared_group();
+    keep();
+    lane_->unfinished_sends_ += message_.message().is_send;
+    try {
+      group->post(message_.message(), context,
+                  [this](int peer, const std::exception_ptr& error) { arrive(peer, error); });
+    } catch (...) {
+      lane_->unfinished_sends_ -= message_.message().is_send;
+      drop();
+      throw;
+    }
+  }
+
+  std::vector<at::Tensor> result() override { return {message_.tensor()}; }
+  Milliseconds getTimeout() const override { return timeout_; }
+  int sourceRank() const override {
+    TORCH_CHECK(has_run(), "the source rank is known only once the receive has ended");
+    return peer_;
+  }
+
+ private:
+  void arrive(int peer, const std::exception_ptr& error) {
+    peer_ = peer;
+    error_ = error;
+    lane_->unfinished_sends_ -= message_.message().is_send;
+    has_arrived_.store(true, std::memory_order_release);
+    queue_.submit(*this);
+  }
+
+  bool await(Clock::time_point deadline) override {
+    const auto can_go_on = [this] {
+      return has_arrived_.load(std::memory_order_acquire) || lane_->is_closed_;
+    };
+    while (!can_go_on()) {
+      const auto left = std::chrono::ceil<Milliseconds>(deadline - Clock::now());
+      if (left.count() <= 0) return false;
+      if (const auto group = lane_->find_group()) {
+        group->progress(can_go_on, std::min(left, kPollInterval));
+      }
+      if (!can_go_on() && interrupted()) fail(ANYNPU_INTERRUPTED, "a wait was interrupted");
+    }
+    return QueuedWork::await(kNever);
+  }
+
+  void run(bool /*on_worker*/) noexcept override {
+    try {
+      if (error_) std::rethrow_exception(error_);
+      const c10::OptionalStreamGuard guard(stream_);
+      if (message_.deliver() && stream_) stream_->synchronize();
+    } catch (...) {
+      error_ = translated_exception();
+    }
+    finish(error_);
+  }
+
+  TensorMessage message_;
+  Milliseconds timeout_;
+  std::optional<c10::Stream> stream_;
+  std::atomic<bool> has_arrived_ = false;
+  int peer_ = -1;
+  std::exception_ptr error_;
+};
+
+Label Envelope::label() const {
+  if (is_send) return {c10d::OpType::SEND, "anynpu:send"};
+  if (peer == ANYNPU_ANY_SOURCE) return {c10d::OpType::RECVANYSOURCE, "anynpu:recvAnySource"};
+  return {c10d::OpType::RECV, "anynpu:recv"};
+}
+
+Lane::Lane(std::shared_ptr<Group> group, c10::Device device)
+    : device_(device), rank_(group->rank()), group_(std::move(group)) {}
+
+Lane::~Lane() {
+  if (origin_.is_forked()) {
+    // NOLINTNEXTLINE(bugprone-unused-return-value): these stay the parent's
+    new std::tuple(std::move(group_), std::move(collectives_), std::move(arrivals_));
+    return;
+  }
+  // This thread may hold the GIL, which a worker may want.
+  collectives_->stop(/*join=*/false);
+  arrivals_->stop(/*join=*/false);
+}
+
+WorkPtr Lane::submit(Label label, Request&& request, bool is_async) {
+  return guarded([&]() -> WorkPtr {
+    if (!is_async && !at::hasCallbacks() && !c10d::allow_inflight_collective_as_graph_input()) {
+      const WorkQueue::Turn turn(*collectives_);
+      run_request(request, group(), device_);
+      return {};
+    }
+    if (is_closed_) fail_closed();
+    auto work = c10::make_intrusive<CollectiveWork>(*this, label, std::move(request));
+    work->start();
+    if (!is_async) work->wait(kNoTimeout);
+    return work;
+  });
+}
+
+void Lane::run(const Op& op, Milliseconds timeout) {
+  guarded([&] {
+    const WorkQueue::Turn turn(*collectives_);
+    Context context = context_for(device_);
+    context.timeout = timeout;
+    group().run(op, context);
+  });
+}
+
+WorkPtr Lane::submit(const Envelope& envelope) {
+  return guarded([&]() -> WorkPtr {
+    auto work = c10::make_intrusive<MessageWork>(*this, envelope);
+    work->start();
+    return work;
+  });
+}
+
+void Lane::abort(const std::string& reason) {
+  if (const auto group = find_group()) group->abort(reason);
+}
+
+std::optional<anynpu_status> Lane::failure() {
+  try {
+    shared_group()->check_health();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.status();
+  }
+}
+
+void Lane::settle() {
+  if (origin_.is_forked()) return;
+  bool is_drained = false;
+  try {
+    is_drained = !collectives_->is_reentered() && drain(Clock::now() + kLinger);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failure or Ctrl-C ends the lingering
+  }
+  if (!is_drained) abort("the process group was destroyed with unfinished work");
+  stop_threads();
+}
+
+void Lane::close() {
+  if (origin_.is_forked() || is_closed_) return;
+  settle();
+  is_closed_ = true;
+  std::shared_ptr<Group> group;
+  // A signal handler leaves the aborted group to the call that it interrupted.
+  if (!collectives_->is_reentered()) {
+    guarded([&] {
+      const WorkQueue::Turn turn(*collectives_);
+      const std::lock_guard lock(group_mutex_);
+      group = std::move(group_);
+    });
+  }
+  group.reset();  // fails the receives that nobody has answered
+  guarded([&] { const WorkQueue::Turn after_them(*arrivals_); });
+  rethrow_interrupt();
+}
+
+void Lane::settle_all() {
+  std::unique_lock lock(open_lanes().mutex);
+  const auto lanes = open_lanes().lanes;
+  lock.unlock();
+  for (const auto& entry : lanes) {
+    if (const auto lane = entry.lock()) lane->settle();
+  }
+  rethrow_interrupt();
+}
+
+std::shared_ptr<Group> Lane::find_group() {
+  if (origin_.is_forked()) return nullptr;
+  const std::lock_guard lock(group_mutex_);
+  return group_;
+}
+
+std::shared_ptr<Group> Lane::shared_group() {
+  auto group = find_group();
+  if (!group) fail_closed();
+  return group;
+}
+
+Group& Lane::group() const {
+  if (!group_) fail_closed();
+  return *group_;
+}
+
+bool Lane::drain(Clock::time_point deadline) {
+  if (!collectives_->wait_until_idle(deadline)) return false;
+  const auto all_sent = [this] { return unfinished_sends_ == 0; };
+  while (!all_sent() && Clock::now() < deadline && !interrupted()) {
+    shared_group()->progress(all_sent, kPollInterval);
+  }
+  return all_sent();
+}
+
+void Lane::stop_threads() {
+  collectives_->stop(/*join=*/true);
+  arrivals_->stop(/*join=*/true);
+}
+
+void Lane::raise_for(const Error& error) {
+  // Peers would otherwise go on waiting, or pair the abandoned call with the next one.
+  if (error.status() == ANYNPU_INTERRUPTED) abort("a wait was interrupted");
+  rethrow_interrupt();
+  raise(error);
+}
+
+std::shared_ptr<Lane> open_lane(std::shared_ptr<Group> group, c10::Device device) {
+  auto lane = device.is_cpu() || configured_plugin().has(ANYNPU_HOST_MEMORY)
+                  ? std::make_shared<Lane>(std::move(group), device)
+                  : make_stream_lane(std::move(group), device);
+  OpenLanes& open = open_lanes();
+  const std::lock_guard lock(open.mutex);
+  open.lanes.remove_if([](const auto& entry) { return entry.expired(); });
+  open.lanes.push_back(lane);
+  return lane;
+}
+
+std::exception_ptr translated_exception() {
+  try {
+    translate_errors([] { throw; });
+  } catch (...) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+}  // namespace anynpu::torch_ext

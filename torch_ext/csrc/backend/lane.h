@@ -1,0 +1,112 @@
+// A group's traffic on one kind of memory, as c10d's asynchronous Work.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "backend/request.h"
+#include "backend/work_queue.h"
+#include "bridge.h"
+
+namespace anynpu::torch_ext {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+// What c10d and the profiler call an operation.
+struct Label {
+  c10d::OpType type;
+  const char* title;
+};
+
+// A send or a receive. Its arguments have been checked.
+struct Envelope {
+  const at::Tensor& tensor;
+  bool is_send;
+  int peer;
+  int tag;
+  Milliseconds timeout;
+  bool is_batched = false;  // flush() will follow
+
+  [[nodiscard]] Label label() const;
+};
+
+// Serves host-addressable memory: blocking calls run on the caller's thread, and others in a queue.
+// Unfinished work keeps its lane alive.
+class Lane : public std::enable_shared_from_this<Lane> {
+ public:
+  Lane(std::shared_ptr<Group> group, c10::Device device);
+  virtual ~Lane();
+
+  // May return null for a blocking call, which is then done or ordered on the current stream.
+  virtual WorkPtr submit(Label label, Request&& request, bool is_async);
+  virtual void run(const Op& op, Milliseconds timeout);
+  virtual WorkPtr submit(const Envelope& envelope);
+  // Starts the messages that were held back to go together.
+  virtual void flush() {}
+  // Blocks until the device has done this lane's work and the current stream's.
+  virtual void synchronize() {}
+
+  void abort(const std::string& reason);
+  // What broke the group, if anything did.
+  [[nodiscard]] std::optional<anynpu_status> failure();
+  // Gives unfinished work a short time, fails the rest and ends the lane's threads.
+  void settle();
+  // Also leaves the group.
+  void close();
+  // For the end of the process, after which no thread may run Python or free tensors.
+  static void settle_all();
+
+  [[nodiscard]] c10::Device device() const { return device_; }
+
+  // Runs a call of the user's: raises torch's exceptions, or what a signal handler threw.
+  template <typename Body>
+  decltype(auto) guarded(const Body& body) {
+    try {
+      origin_.check();
+      return body();
+    } catch (const Error& error) {
+      raise_for(error);
+    }
+  }
+
+ protected:
+  // Null once the lane is closed.
+  [[nodiscard]] std::shared_ptr<Group> find_group();
+  [[nodiscard]] std::shared_ptr<Group> shared_group();
+  // For the thread whose turn it is.
+  [[nodiscard]] Group& group() const;
+  [[nodiscard]] WorkQueue& collectives() const { return *collectives_; }
+  [[nodiscard]] int rank() const { return rank_; }
+  // Returns whether all collectives and sends have ended by the deadline.
+  virtual bool drain(Clock::time_point deadline);
+  virtual void stop_threads();
+
+ private:
+  class QueuedWork;
+  class CollectiveWork;
+  class MessageWork;
+
+  [[noreturn]] void raise_for(const Error& error);
+
+  Origin origin_;
+  c10::Device device_;
+  int rank_;
+  std::mutex group_mutex_;
+  std::shared_ptr<Group> group_;  // changed only with the mutex and the turn
+  std::shared_ptr<WorkQueue> collectives_ = std::make_shared<WorkQueue>();
+  // Messages end on the plugin's threads, which must not block. The rest happens here.
+  std::shared_ptr<WorkQueue> arrivals_ = std::make_shared<WorkQueue>();
+  std::atomic<int> unfinished_sends_ = 0;
+  std::atomic<bool> is_closed_ = false;
+};
+
+// Picks the lane for the plugin's kind of memory, and lists it for settle_all().
+std::shared_ptr<Lane> open_lane(std::shared_ptr<Group> group, c10::Device device);
+std::shared_ptr<Lane> make_stream_lane(std::shared_ptr<Group> group, c10::Device device);
+
+// The current exception, as torch's.
+std::exception_ptr translated_exception();
+
+}  // namespace anynpu::torch_ext

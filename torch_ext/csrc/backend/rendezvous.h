@@ -1,0 +1,30 @@
+// How the ranks of a new process group meet in a store that earlier groups may have written to.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "anynpu/group.h"
+
+namespace anynpu::torch_ext {
+
+// Polls where c10d's stores would block: Ctrl-C ends the wait, other threads keep the use of the
+// store, and a FileStore answers sooner.
+class PolledStore : public Store {
+ public:
+  std::string get(const std::string& key, Milliseconds timeout) final;
+  virtual std::optional<std::string> find(const std::string& key) = 0;
+};
+
+struct Meeting {
+  std::string prefix;  // for keys that no earlier group has used
+  std::string notes;   // one character from each rank
+};
+
+// Called on all ranks. A timeout's message names the missing ones by their labels.
+Meeting meet(PolledStore& store, int rank, std::span<const int> labels, char note,
+             Milliseconds timeout);
+
+}  // namespace anynpu::torch_ext

@@ -1,0 +1,244 @@
+#include "backend/request.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "bridge.h"
+
+namespace anynpu::torch_ext {
+namespace {
+
+using Spans = c10::SmallVector<Span, 8>;
+// Copies leave no trace in autograd, and may write to inference tensors.
+using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
+
+// How the group sees a tensor's elements: each is `width` values of `dtype`.
+struct Element {
+  anynpu_dtype dtype;
+  size_t width;
+};
+
+Element element_of(const at::Tensor& tensor) {
+  const c10::ScalarType type = tensor.scalar_type();
+  const bool is_complex = c10::isComplexType(type);
+  const auto dtype = find_dtype(is_complex ? c10::toRealValueType(type) : type);
+  return dtype ? Element{*dtype, is_complex ? 2U : 1U} : Element{ANYNPU_UINT8, tensor.itemsize()};
+}
+
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+at::Tensor dense_like(const at::Tensor& tensor) {
+  const BelowAutograd guard;
+  return at::empty(tensor.sizes(), tensor.options());
+}
+
+const at::Tensor& assign(const at::Tensor& to, const at::Tensor& from) {
+  const BelowAutograd guard;
+  return to.copy_(from);
+}
+
+at::Tensor dense_copy(const at::Tensor& tensor) { return assign(dense_like(tensor), tensor); }
+
+void add_spans(Spans& spans, const at::Tensor& dense, const Side& side, Element element) {
+  // Asking for a writable pointer also gives a lazily cloned tensor its own memory.
+  void* data = dense.data_ptr();
+  if (side.counts.empty()) spans.push_back({data, dense.numel() * element.width});
+  for (const int64_t count : side.counts) {
+    spans.push_back({data, count * element.width});
+    data = advance(data, element.dtype, count * element.width);
+  }
+}
+
+class Runner {
+ public:
+  Runner(const Request& request, Group& group, c10::Device device, bool on_worker)
+      : request_(request), group_(group), device_(device), on_worker_(on_worker) {}
+
+  void run() {
+    if (is_worth_packing()) return run_packed();
+    for (const Step& step : request_.steps) {
+      if (!step.recv.tensors.empty() && step.recv.tensors[0].is_sparse()) {
+        all_reduce_sparse(step.recv.tensors[0]);
+      } else {
+        run_step(request_.kind, request_.reduce, step);
+      }
+    }
+  }
+
+ private:
+  void run_step(anynpu_collective_kind kind, anynpu_reduce_op reduce, const Step& step) {
+    const auto& inputs = step.send.tensors;
+    const auto& outputs = step.recv.tensors;
+    const Element element = kind == ANYNPU_BARRIER
+                                ? Element{ANYNPU_UINT8, 1}
+                                : element_of(inputs.empty() ? outputs[0] : inputs[0]);
+    const bool in_place = kind == ANYNPU_ALL_REDUCE || kind == ANYNPU_REDUCE;
+
+    c10::SmallVector<at::Tensor, 2> input_copies;
+    c10::SmallVector<std::pair<const at::Tensor*, at::Tensor>, 2> output_copies;
+    Spans send;
+    Spans recv;
+    for (const at::Tensor& input : inputs) {
+      add_spans(send, is_dense(input) ? input : input_copies.emplace_back(dense_copy(input)),
+                step.send, element);
+    }
+    for (const at::Tensor& output : outputs) {
+      if (is_dense(output)) {
+        add_spans(recv, output, step.recv, element);
+        continue;
+      }
+      output_copies.emplace_back(&output, in_place ? input_copies[0] : dense_like(output));
+      add_spans(recv, output_copies.back().second, step.recv, element);
+    }
+    if (kind == ANYNPU_BROADCAST && recv.empty()) std::swap(send, recv);
+
+    Context context = context_for(device_);
+    context.timeout = request_.timeout;
+    // A second calling thread would bring a second team of OpenMP threads.
+    if (on_worker_) context.threads = 1;
+    group_.run(Collective{.kind = kind,
+                          .dtype = element.dtype,
+                          .reduce = reduce,
+                          .root = request_.root,
+                          .factor = request_.factor,
+                          .send = send.empty() ? nullptr : send.data(),
+                          .recv = recv.empty() ? nullptr : recv.data()},
+               context);
+    for (const auto& [output, copy] : output_copies) assign(*output, copy);
+  }
+
+  // Many small all-reduces cost more than two copies, once a step is more than a visit to shared
+  // memory. Every rank decides alike.
+  [[nodiscard]] bool is_worth_packing() const {
+    constexpr size_t kSmallBytes = 64 << 10;
+    const auto& steps = request_.steps;
+    if (steps.size() < 2 || request_.kind != ANYNPU_ALL_REDUCE) return false;
+    const bool is_one_island = std::ranges::max(group_.islands()) == 0;
+    if (is_one_island && group_.size() <= 2) return false;
+    const auto dtype = steps[0].recv.tensors[0].dtype();
+    size_t bytes = 0;
+    for (const Step& step : steps) {
+      const at::Tensor& tensor = step.recv.tensors[0];
+      if (tensor.is_sparse() || tensor.dtype() != dtype) return false;
+      bytes += tensor.nbytes();
+    }
+    return bytes <= steps.size() * kSmallBytes;
+  }
+
+  void run_packed() {
+    const BelowAutograd guard;
+    std::vector<at::Tensor> flat = request_.results();
+    for (at::Tensor& tensor : flat) tensor = tensor.reshape(-1);
+    const at::Tensor packed = at::cat(flat);
+    run_step(ANYNPU_ALL_REDUCE, request_.reduce, {{{packed}}, {{packed}}});
+    for (int64_t start = 0; const at::Tensor& tensor : request_.results()) {
+      tensor.copy_(packed.narrow(0, start, tensor.numel()).view(tensor.sizes()));
+      start += tensor.numel();
+    }
+  }
+
+  // Concatenates the ranks' tensors along dim 0, where rank r has rows[r] rows.
+  at::Tensor gather_rows(const at::Tensor& mine, c10::IntArrayRef rows) {
+    std::vector<int64_t> shape = mine.sizes().vec();
+    const int64_t row_size = c10::multiply_integers(mine.sizes().slice(1));
+    Side all;
+    shape[0] = 0;
+    for (const int64_t count : rows) {
+      shape[0] += count;
+      all.counts.push_back(count * row_size);
+    }
+    all.tensors.push_back(at::empty(shape, mine.options()));
+    run_step(ANYNPU_ALL_GATHER, ANYNPU_SUM, {{{mine}}, all});
+    return all.tensors[0];
+  }
+
+  // Every rank adds up all ranks' entries, in the same order.
+  void all_reduce_sparse(const at::Tensor& tensor) {
+    const BelowAutograd guard;
+    const at::Tensor mine = tensor.coalesce();
+    std::vector<int64_t> facts{mine._nnz(), mine.sparse_dim()};
+    facts.insert(facts.end(), mine.sizes().begin(), mine.sizes().end());
+    const at::Tensor row = at::empty({1, std::ssize(facts)}, at::kLong);
+    std::ranges::copy(facts, row.data_ptr<int64_t>());
+    const at::Tensor table = gather_rows(row, std::vector<int64_t>(group_.size(), 1));
+
+    std::vector<int64_t> entries;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      const std::span theirs(table.data_ptr<int64_t>() + (rank * facts.size()), facts.size());
+      if (!std::equal(facts.begin() + 1, facts.end(), theirs.begin() + 1)) {
+        fail(ANYNPU_MISMATCH,
+             "ranks disagree on a sparse all_reduce: rank {} has shape [{}] with {} sparse dims, "
+             "and rank {} has [{}] with {}",
+             group_.rank(), join(mine.sizes()), facts[1], rank, join(theirs.subspan(2)), theirs[1]);
+      }
+      entries.push_back(theirs[0]);
+    }
+    const at::Tensor indices = gather_rows(mine._indices().t(), entries).t().contiguous();
+    const at::Tensor values = gather_rows(mine._values(), entries);
+    const at::Tensor sum =
+        at::_sparse_coo_tensor_unsafe(indices, values, mine.sizes(), mine.options()).coalesce();
+    if (request_.reduce == ANYNPU_AVG) sum._values().div_(group_.size());
+    tensor.copy_(sum);
+  }
+
+  const Request& request_;
+  Group& group_;
+  c10::Device device_;
+  bool on_worker_;
+};
+
+std::vector<at::Tensor> collect(const Request& request, Side Step::* side, Side Step::* otherwise) {
+  std::vector<at::Tensor> tensors;
+  for (const Step& step : request.steps) {
+    const auto& chosen = (step.*((step.*side).tensors.empty() ? otherwise : side)).tensors;
+    tensors.insert(tensors.end(), chosen.begin(), chosen.end());
+  }
+  return tensors;
+}
+
+}  // namespace
+
+std::vector<at::Tensor> Request::inputs() const { return collect(*this, &Step::send, &Step::recv); }
+
+std::vector<at::Tensor> Request::results() const {
+  return collect(*this, &Step::recv, kind == ANYNPU_GATHER ? &Step::recv : &Step::send);
+}
+
+void run_request(const Request& request, Group& group, c10::Device device, bool on_worker) {
+  try {
+    Runner(request, group, device, on_worker).run();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    // Peers would otherwise pair this collective with this rank's next one.
+    group.abort(std::format("{} failed: {}", name_of(request.kind),
+                            c10::GetExceptionString(error).substr(0, 200)));
+    throw;
+  }
+}
+
+// A receive's copy starts with the tensor's values, as the message may be shorter.
+TensorMessage::TensorMessage(const at::Tensor& tensor, bool is_send, int peer, int tag)
+    : tensor_(tensor), copy_(is_dense(tensor) ? at::Tensor() : dense_copy(tensor)) {
+  const Element element = element_of(tensor);
+  const at::Tensor& dense = copy_.defined() ? copy_ : tensor_;
+  message_ = {.is_send = is_send ? 1 : 0,
+              .peer = peer,
+              .tag = tag,
+              .dtype = element.dtype,
+              .buffer = {dense.data_ptr(), dense.numel() * element.width}};
+}
+
+bool TensorMessage::deliver() const {
+  if (message_.is_send != 0 || !copy_.defined()) return false;
+  assign(tensor_, copy_);
+  return true;
+}
+
+}  // namespace anynpu::torch_ext

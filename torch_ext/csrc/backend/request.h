@@ -1,0 +1,60 @@
+// One call of a collective, in tensors, and how it runs on core's Group.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <vector>
+
+#include "anynpu/group.h"
+
+namespace anynpu::torch_ext {
+
+// What a collective reads, or what it writes: nothing, one part, or one part for each rank.
+struct Side {
+  c10::SmallVector<at::Tensor, 1> tensors;
+  // If not empty, the only tensor is cut into parts of so many elements.
+  c10::SmallVector<int64_t, 8> counts;
+};
+
+// A tensor that is on both sides is updated in place. A broadcast's root has only `send`.
+struct Step {
+  Side send;
+  Side recv;
+};
+
+// Its arguments have been checked.
+struct Request {
+  anynpu_collective_kind kind;
+  anynpu_reduce_op reduce = ANYNPU_SUM;
+  double factor = 1;
+  int root = 0;
+  Milliseconds timeout{0};
+  c10::SmallVector<Step, 1> steps;  // several for a coalesced call
+
+  [[nodiscard]] std::vector<at::Tensor> inputs() const;
+  [[nodiscard]] std::vector<at::Tensor> results() const;
+};
+
+// Tensors of any layout go through dense copies, made on the current stream.
+void run_request(const Request& request, Group& group, c10::Device device, bool on_worker = false);
+
+// A send or receive whose buffer is ready for the group.
+class TensorMessage {
+ public:
+  TensorMessage(const at::Tensor& tensor, bool is_send, int peer, int tag);
+
+  [[nodiscard]] const at::Tensor& tensor() const { return tensor_; }
+  [[nodiscard]] const Message& message() const { return message_; }
+  // Moves what has arrived from a dense copy to the tensor. Returns whether there was one.
+  bool deliver() const;
+  // For a message on a stream, once it is launched: the copy is freed in that stream's order.
+  void release() { tensor_.reset(), copy_.reset(); }
+
+ private:
+  at::Tensor tensor_;
+  at::Tensor copy_;
+  Message message_;
+};
+
+}  // namespace anynpu::torch_ext
