@@ -15,6 +15,7 @@ anynpu_add_subdirectories(plugins)
 if(ANYNPU_TORCH)
   add_subdirectory(torch_ext)
 endif()
+include(tests/conformance/Program.cmake)
 anynpu_package_files(${PROJECT_SOURCE_DIR} configs/*.yaml)
 
 if(ANYNPU_TESTS)
