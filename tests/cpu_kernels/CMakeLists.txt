@@ -4,7 +4,7 @@ anynpu_add_test(cpu_kernels_test kernels_test.cpp)
 # Highway's shared library holds the choice of SIMD target, so the test can make it for the plugin.
 target_link_libraries(cpu_kernels_test PRIVATE hwy::hwy)
 add_dependencies(cpu_kernels_test anynpu_cpu)
-# ThreadSanitizer does not see OpenMP's barriers.
+# These kernels' only threads are OpenMP's, which ThreadSanitizer can't follow.
 if(NOT ANYNPU_SANITIZE STREQUAL "thread")
-  set_tests_properties(cpu_kernels_test PROPERTIES LABELS sanitized)
+  anynpu_sanitize_test(cpu_kernels_test)
 endif()

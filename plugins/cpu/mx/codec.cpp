@@ -218,13 +218,38 @@ ByteRange find_range(const uint8_t* bytes, int64_t count) {
   return {lowest, highest};
 }
 
-void rescale(float* sums, double row_factor, const double* col_factors, const float* bias,
-             int64_t count) {
-#pragma omp simd
-  for (int64_t j = 0; j < count; ++j) {
-    const double product = sums[j] * (row_factor * col_factors[j]);
-    sums[j] = static_cast<float>(product + bias[j]);
+// store(low, high, to) writes two vectors as values of type T.
+template <typename T, typename Store>
+void finish_as(RowSums row, void* y, int64_t count, const Store& store) {
+  const auto value = [&](int64_t j) HWY_ATTR {
+    const auto exponent =
+        hn::Add(hn::Set(kFloats, row.row_exponent), hn::LoadU(kFloats, row.col_exponents + j));
+    return hn::Add(hn::MulByFloorPow2(hn::LoadU(kFloats, row.sums + j), exponent),
+                   hn::LoadU(kFloats, row.bias + j));
+  };
+  T last[2 * kLanes];
+  const int64_t whole = count - (count % (2 * kLanes));
+  for (int64_t j = 0; j < count; j += 2 * kLanes) {
+    store(value(j), value(j + kLanes), j < whole ? static_cast<T*>(y) + j : last);
   }
+  std::copy_n(last, count - whole, static_cast<T*>(y) + whole);
+}
+
+template <typename Format>
+void finish_in_halves(const RowSums& row, void* y, int64_t count) {
+  using T = Format::Stored;
+  finish_as<T>(row, y, count, [](Floats low, Floats high, T* to) HWY_ATTR {
+    Format::store(kFloats, low, to);
+    Format::store(kFloats, high, to + kLanes);
+  });
+}
+
+void finish_any(const RowSums& row, void* y, anynpu_dtype dtype, int64_t count) {
+  if (dtype == ANYNPU_FLOAT32) return finish_in_halves<formats::Plain<float>>(row, y, count);
+  if (dtype == ANYNPU_FLOAT16) return finish_in_halves<formats::Float16>(row, y, count);
+  finish_as<uint16_t>(row, y, count, [](Floats low, Floats high, uint16_t* to) HWY_ATTR {
+    hn::StoreU(formats::BFloat16::pack(kFloats, low, high), kHalves, to);
+  });
 }
 
 }  // namespace
@@ -239,7 +264,7 @@ HWY_EXPORT(decode_float_any);
 HWY_EXPORT(decode_double_any);
 HWY_EXPORT(decode_bfloat16_any);
 HWY_EXPORT(find_range);
-HWY_EXPORT(rescale);
+HWY_EXPORT(finish_any);
 
 void encode_blocks(const float* values, const Blocks& to, int64_t count) {
   HWY_DYNAMIC_DISPATCH(encode_any)(values, to, count);
@@ -261,9 +286,8 @@ ByteRange range_of(const uint8_t* bytes, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(find_range)(bytes, count);
 }
 
-void restore_scales(float* sums, double row_factor, const double* col_factors, const float* bias,
-                    int64_t count) {
-  HWY_DYNAMIC_DISPATCH(rescale)(sums, row_factor, col_factors, bias, count);
+void finish_row(const RowSums& row, void* y, anynpu_dtype dtype, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(finish_any)(row, y, dtype, count);
 }
 
 }  // namespace anynpu::cpu

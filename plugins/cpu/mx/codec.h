@@ -22,8 +22,14 @@ struct ByteRange {
 };
 ByteRange range_of(const uint8_t* bytes, int64_t count);
 
-// sums[j] = sums[j] * row_factor * col_factors[j] + bias[j], rounded once.
-void restore_scales(float* sums, double row_factor, const double* col_factors, const float* bias,
-                    int64_t count);
+// The last step for one row of a matmul. The arrays are padded to a multiple of 32.
+struct RowSums {
+  const float* sums;
+  float row_exponent;
+  const float* col_exponents;
+  const float* bias;
+};
+// y[j] = sums[j] * 2^(row_exponent + col_exponents[j]) + bias[j]
+void finish_row(const RowSums& row, void* y, anynpu_dtype dtype, int64_t count);
 
 }  // namespace anynpu::cpu

@@ -44,6 +44,7 @@ constexpr int kRaise = 12;
 
 // Up to this many rows of a, reading b as it is stored beats repacking it.
 constexpr int64_t kStreamedRows = 12;
+constexpr int64_t kStreamedPairs = 16;  // of rows of b, which stay in the L2 cache
 // How many strips of a are packed at a time; they stay in the L2 cache.
 constexpr int64_t kPackedStrips = 512;
 constexpr int kPanelVectors = kLanes == 16 ? 3 : 2;
@@ -281,11 +282,14 @@ void multiply_streaming(const MxRows& a, const MxRows& b, float* sums, int64_t r
                                        stream_pair<4>};
   pack_strips(a, 0, ceil_div(a.blocks, kStripBlocks), strips);
   // Pairing a row of each half makes two long streams through memory.
-  for (int64_t col = 0; col < ceil_div(b.count, 2); ++col) {
+  const int64_t pairs = ceil_div(b.count, 2);
+  for (int64_t begin = 0; begin < pairs; begin += kStreamedPairs) {
     for (int64_t row = 0; row < a.count; row += 4) {
-      kKernels[std::min<int64_t>(a.count - row, 4) - 1](
-          strips + row, round_up(a.count, kRowMultiple), b, {col, col + (b.count / 2)},
-          sums + (row * row_stride), row_stride);
+      for (int64_t col = begin; col < std::min(begin + kStreamedPairs, pairs); ++col) {
+        kKernels[std::min<int64_t>(a.count - row, 4) - 1](
+            strips + row, round_up(a.count, kRowMultiple), b, {col, col + (b.count / 2)},
+            sums + (row * row_stride), row_stride);
+      }
     }
   }
 }

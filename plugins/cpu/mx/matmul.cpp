@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <bit>
 #include <limits>
 #include <vector>
 
@@ -20,7 +19,10 @@ namespace anynpu::cpu {
 namespace {
 
 constexpr int64_t kTileRows = 512;
-constexpr int64_t kTileCols = 16 * kColMultiple;
+// With a small K most of the work is on the sums, which then have to stay in the L2 cache.
+constexpr int64_t kShallowTileRows = 128;
+constexpr int64_t kPadding = 2 * kColMultiple;  // of a tile's rows, for whole vectors
+constexpr int64_t kTileCols = 8 * kPadding;
 constexpr int64_t kDecodedBlocks = 32;  // of each row of a tile at a time
 constexpr int64_t kParallelProducts = 1 << 19;
 constexpr int kExponentSpan = kHighestExponent - kLowestExponent;
@@ -47,7 +49,7 @@ class Origins {
       }
       for (int64_t row = begin; row < begin + count; ++row) choose(rows.at(row), rows.blocks, row);
     }
-    std::fill(bytes_.begin() + rows.count, bytes_.begin() + round_up(rows.count, kColMultiple), 0);
+    set(rows.count, round_up(rows.count, kPadding) - rows.count, kScaleBias);
     rows.origins = bytes_.data();
   }
   Origins(const Origins&) = delete;
@@ -55,7 +57,7 @@ class Origins {
 
   // Whether each row's scales fit the range of relative exponents.
   [[nodiscard]] bool suffice() const { return suffice_; }
-  [[nodiscard]] const double* factors() const { return factors_.data(); }
+  [[nodiscard]] const float* exponents() const { return exponents_.data(); }
 
  private:
   void choose(const Blocks& blocks, int64_t count, int64_t row) {
@@ -68,16 +70,16 @@ class Origins {
   }
 
   void set(int64_t row, int64_t count, int highest) {
-    const int64_t origin = highest - kHighestExponent;
-    std::fill_n(&bytes_[row], count, origin);
-    std::fill_n(&factors_[row], count,
-                highest == kNanScale ? std::numeric_limits<double>::quiet_NaN()
-                                     : std::bit_cast<double>((origin - kScaleBias + 1023) << 52));
+    const int origin = highest - kHighestExponent;
+    std::fill_n(bytes_.begin() + row, count, origin);
+    std::fill_n(exponents_.begin() + row, count,
+                highest == kNanScale ? std::numeric_limits<float>::quiet_NaN()
+                                     : static_cast<float>(origin - kScaleBias));
   }
 
   static_assert(kTileRows <= kTileCols);
   std::array<int32_t, kTileCols> bytes_;
-  std::array<double, kTileCols> factors_;
+  std::array<float, kTileCols> exponents_;
   bool suffice_ = true;
 };
 
@@ -148,9 +150,9 @@ void multiply_tile(MxRows a, MxRows b, const float* bias, const Matrix& y, const
                      static_cast<uint16_t*>(scratch.operands));
   }
   for (int64_t row = 0; row < a.count; ++row) {
-    float* sums = scratch.sums + (row * scratch.row_stride);
-    restore_scales(sums, a_origins.factors()[row], b_origins.factors(), bias, b.count);
-    convert(sums, ANYNPU_FLOAT32, y.at(row, 0), y.dtype, b.count);
+    finish_row({scratch.sums + (row * scratch.row_stride), a_origins.exponents()[row],
+                b_origins.exponents(), bias},
+               y.at(row, 0), y.dtype, b.count);
   }
 }
 
@@ -162,7 +164,6 @@ int64_t piece_length(int64_t length, int64_t pieces, int64_t multiple) {
 }  // namespace
 
 void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
-  static constexpr std::array<float, kTileCols> kNoBias{};
   const Matrix y = matrix_of(op.outputs[0]);
   const int64_t blocks = op.inputs[1].shape[1];
   const MxRows a{{op.inputs[0], op.inputs[1]}, y.rows, blocks};
@@ -172,7 +173,7 @@ void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
   const int64_t products = std::max<int64_t>(y.rows, 4) * y.cols * blocks * kBlockValues;
   const int threads = products < kParallelProducts ? 1 : call.threads;
   // Equal tiles, in a number that the threads share evenly where the shape allows.
-  int64_t row_tiles = ceil_div(y.rows, kTileRows);
+  int64_t row_tiles = ceil_div(y.rows, blocks <= 8 ? kShallowTileRows : kTileRows);
   int64_t col_tiles = ceil_div(y.cols, kTileCols);
   while (row_tiles * col_tiles % threads != 0 && row_tiles * col_tiles < 8 * threads) {
     ++(y.rows / row_tiles > y.cols / col_tiles ? row_tiles : col_tiles);
@@ -183,7 +184,7 @@ void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
   const int64_t tiles = row_tiles * ceil_div(y.cols, width);
 
   // An odd number of cache lines, so that the rows of the sums use all cache sets.
-  const int64_t row_stride = width | 16;
+  const int64_t row_stride = round_up(width, 32) + 16;
   const size_t sum_bytes = height * row_stride * sizeof(float);
   const size_t operand_bytes = a.first.is_fp4 && b.first.is_fp4
                                    ? int8_scratch_bytes(height, blocks)
@@ -201,8 +202,10 @@ void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
       const int64_t col = tile / row_tiles * width;
       const Matrix part =
           y.block(row, col, std::min(height, y.rows - row), std::min(width, y.cols - col));
+      std::array<float, kTileCols> padded_bias{};
+      if (bias != nullptr) std::copy_n(bias + col, part.cols, padded_bias.begin());
       multiply_tile({a.at(row), part.rows, blocks}, {b.at(col), part.cols, blocks},
-                    bias != nullptr ? bias + col : kNoBias.data(), part, scratch);
+                    padded_bias.data(), part, scratch);
     }
   });
 }
