@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <list>
+#include <deque>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -54,10 +55,10 @@ struct Loan {
   std::vector<Use> uses;  // on other streams than the block's own
 };
 
-// A freed block that other streams have yet to pass.
-struct Parked {
+// A freed block, and the point that another stream must pass before its reuse.
+struct Marker {
   Block* block;
-  std::list<Event> events;
+  std::unique_ptr<Event> event;
 };
 
 }  // namespace
@@ -73,22 +74,25 @@ struct Allocator::State {
   std::mutex mutex;
   BlockPool pool;
   std::unordered_map<const void*, Loan> loans;
-  std::list<Parked> parked;
+  std::map<anynpu_stream*, std::deque<Marker>> markers;
   MemoryStats stats;
 
   // The methods from here to lend() need the mutex.
 
-  void recycle(Block* block) noexcept {
+  void drop_hold(Block* block) noexcept {
+    if (--block->holds > 0) return;
     remove(stats.active_bytes, block->size);
     pool.give_back(block);
   }
 
-  void recycle_parked() {
-    parked.remove_if([&](const Parked& entry) {
-      if (!std::ranges::all_of(entry.events, &Event::done)) return false;
-      recycle(entry.block);
-      return true;
-    });
+  void drop_passed_markers() {
+    for (auto entry = markers.begin(); entry != markers.end();) {
+      std::deque<Marker>& queue = entry->second;
+      for (; !queue.empty() && queue.front().event->done(); queue.pop_front()) {
+        drop_hold(queue.front().block);
+      }
+      entry = queue.empty() ? markers.erase(entry) : std::next(entry);
+    }
   }
 
   void* lend(Block* block, size_t requested) {
@@ -102,7 +106,7 @@ struct Allocator::State {
 
   void* lend_cached(BlockClass kind, size_t size, size_t requested) {
     const std::scoped_lock lock(mutex);
-    recycle_parked();
+    drop_passed_markers();
     Block* block = pool.take(kind, size);
     return block != nullptr ? lend(block, requested) : nullptr;
   }
@@ -118,7 +122,8 @@ struct Allocator::State {
     const std::scoped_lock lock(mutex);
     add(stats.segments, 1);
     add(stats.reserved_bytes, segment_size);
-    return lend(pool.take_from({data, segment_size}, kind, size), requested);
+    pool.add({.kind = kind, .data = data, .size = segment_size});
+    return lend(pool.take(kind, size), requested);
   }
 
   // Neighbours in a segment can merge, so segments grow with the cache to limit fragmentation.
@@ -134,17 +139,38 @@ struct Allocator::State {
   template <typename Predicate, typename Wait>
   void release(const Predicate& wanted, const Wait& wait) {
     std::unique_lock lock(mutex);
-    const std::vector<Segment> segments = pool.remove_unused(wanted);
-    for (const Segment& segment : segments) {
-      remove(stats.segments, 1);
-      remove(stats.reserved_bytes, segment.size);
-    }
+    std::vector<Segment> segments = pool.remove_unused(wanted);
     lock.unlock();
     if (segments.empty()) return;
-    const DeviceGuard guard(plugin, device);
-    wait();
-    const auto free_segment = pinned ? plugin.runtime.pinned_free : plugin.runtime.device_free;
-    for (const Segment& segment : segments) plugin.check(free_segment(segment.data, segment.size));
+    try {
+      const DeviceGuard guard(plugin, device);
+      wait();
+      for (; !segments.empty(); segments.pop_back()) free_segment(segments.back());
+    } catch (...) {
+      lock.lock();
+      for (const Segment& segment : segments) pool.add(segment);
+      throw;
+    }
+  }
+
+  void free_segment(const Segment& segment) {
+    const auto free = pinned ? plugin.runtime.pinned_free : plugin.runtime.device_free;
+    plugin.check(free(segment.data, segment.size));
+    const std::scoped_lock lock(mutex);
+    remove(stats.segments, 1);
+    remove(stats.reserved_bytes, segment.size);
+  }
+
+  void hold_until_passed(Block* block, const Use& use) {
+    try {
+      auto event = std::make_unique<Event>(plugin, use.device);
+      event->record(use.stream);
+      const std::scoped_lock lock(mutex);
+      markers[use.stream].push_back({block, std::move(event)});
+      ++block->holds;
+    } catch (const Error&) {
+      synchronize({.plugin = &plugin, .device = use.device, .stream = use.stream});
+    }
   }
 
   // When nothing fits, the unused large segments are all too small and the next one can serve
@@ -246,22 +272,18 @@ bool Allocator::free(void* data) noexcept {
   remove(state.stats.blocks, 1);
   remove(state.stats.requested_bytes, loan.requested);
   remove(state.stats.allocated_bytes, loan.block->size);
-  if (loan.uses.empty()) {
-    state.recycle(loan.block);
-    return true;
-  }
-  lock.unlock();
-  try {
-    Parked parked{.block = loan.block};
-    for (const Use& use : loan.uses) {
-      parked.events.emplace_back(state.plugin, use.device).record(use.stream);
+  if (!loan.uses.empty()) {
+    lock.unlock();
+    try {
+      for (const Use& use : loan.uses) state.hold_until_passed(loan.block, use);
+    } catch (const std::exception& error) {
+      // Nothing can tell when the stream is done with the block, so it is never reused.
+      log(ANYNPU_LOG_WARNING, std::format("could not recycle device memory: {}", error.what()));
+      return true;
     }
     lock.lock();
-    state.parked.push_back(std::move(parked));
-  } catch (const std::exception& error) {
-    // Nothing can tell when the stream is done with the block, so it is never reused.
-    log(ANYNPU_LOG_WARNING, std::format("could not recycle device memory: {}", error.what()));
   }
+  state.drop_hold(loan.block);
   return true;
 }
 
@@ -287,7 +309,7 @@ void Allocator::empty_cache() {
   state.synchronize_device();
   {
     const std::scoped_lock lock(state.mutex);
-    state.recycle_parked();
+    state.drop_passed_markers();
   }
   // Another thread may have queued work on a block and freed it since the first wait.
   state.release([](BlockClass) { return true; }, [&] { state.synchronize_device(); });

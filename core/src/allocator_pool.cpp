@@ -15,22 +15,18 @@ void absorb_next(Block* block) {
 
 }  // namespace
 
+void BlockPool::add(const Segment& segment) {
+  auto* data = static_cast<std::byte*>(segment.data);
+  segments_.emplace(data, segment.size);
+  free_.insert(new Block{.kind = segment.kind, .size = segment.size, .data = data});
+}
+
 Block* BlockPool::take(BlockClass kind, size_t size) {
   Block wanted{.kind = kind, .size = size};
   const auto found = free_.lower_bound(&wanted);
   if (found == free_.end() || (*found)->kind != kind) return nullptr;
   Block* block = *found;
   free_.erase(found);
-  return cut(block, size);
-}
-
-Block* BlockPool::take_from(Segment segment, BlockClass kind, size_t size) {
-  auto* data = static_cast<std::byte*>(segment.data);
-  segments_.emplace(data, segment.size);
-  return cut(new Block{.kind = kind, .size = segment.size, .data = data}, size);
-}
-
-Block* BlockPool::cut(Block* block, size_t size) {
   if (block->size > size) {
     auto* rest = new Block{.kind = block->kind,
                            .size = block->size - size,
@@ -42,17 +38,16 @@ Block* BlockPool::cut(Block* block, size_t size) {
     block->size = size;
     free_.insert(rest);
   }
-  block->taken = true;
+  block->holds = 1;
   return block;
 }
 
 void BlockPool::give_back(Block* block) noexcept {
-  block->taken = false;
-  if (block->next != nullptr && !block->next->taken) {
+  if (block->next != nullptr && block->next->holds == 0) {
     free_.erase(block->next);
     absorb_next(block);
   }
-  if (block->previous != nullptr && !block->previous->taken) {
+  if (block->previous != nullptr && block->previous->holds == 0) {
     block = block->previous;
     free_.erase(block);
     absorb_next(block);

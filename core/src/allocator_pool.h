@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <set>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "anynpu/plugin.h"
@@ -24,22 +24,22 @@ struct Block {
   BlockClass kind;
   size_t size = 0;
   std::byte* data = nullptr;
-  bool taken = false;
+  int holds = 0;              // its owner and the streams that it waits for; 0 while it is free
   Block* previous = nullptr;  // neighbours in the segment
   Block* next = nullptr;
 };
 
 struct Segment {
+  BlockClass kind;
   void* data;
   size_t size;
 };
 
 class BlockPool {
  public:
-  // The first `size` bytes of the smallest free block that fits, or null.
+  void add(const Segment& segment);
+  // The first `size` bytes of the smallest free block that fits, with one hold; or null.
   Block* take(BlockClass kind, size_t size);
-  // The first `size` bytes of a new segment.
-  Block* take_from(Segment segment, BlockClass kind, size_t size);
   void give_back(Block* block) noexcept;
 
   // Forgets and returns the wholly free segments of the classes that `wanted` accepts.
@@ -52,7 +52,7 @@ class BlockPool {
         ++entry;
         continue;
       }
-      removed.push_back({block->data, block->size});
+      removed.push_back({block->kind, block->data, block->size});
       segments_.erase(block->data);
       entry = free_.erase(entry);
       delete block;
@@ -68,8 +68,6 @@ class BlockPool {
       return std::tie(a->kind, a->size, a->data) < std::tie(b->kind, b->size, b->data);
     }
   };
-
-  Block* cut(Block* block, size_t size);
 
   std::set<Block*, BestFit> free_;
   std::map<const std::byte*, size_t> segments_;
