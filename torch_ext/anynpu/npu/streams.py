@@ -1,4 +1,4 @@
-"""Streams and events: PyTorch's generic classes, with `torch.cuda`'s signatures."""
+"""Streams and events: PyTorch's generic classes, with `torch.cuda`'s functions around them."""
 
 from typing import Any
 
@@ -6,30 +6,12 @@ import torch
 
 from anynpu.npu._index import DeviceLike, index_of
 
-
-class Stream(torch.Stream):
-    """A stream from the device's pool. A negative priority is a high one."""
-
-    def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> "Stream":
-        if identity:
-            return super().__new__(cls, **identity)
-        return super().__new__(cls, torch.device("npu", index_of(device)), priority=priority)
-
-
-class Event(torch.Event):
-    def __new__(
-        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> "Event":
-        if interprocess:
-            raise NotImplementedError("npu events cannot be shared between processes")
-        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+Stream = torch.Stream
+Event = torch.Event
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
-    found = torch.accelerator.current_stream(index_of(device))
-    return Stream(
-        stream_id=found.stream_id, device_index=found.device_index, device_type=found.device_type
-    )
+    return torch.accelerator.current_stream(index_of(device))
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
@@ -37,7 +19,7 @@ def default_stream(device: DeviceLike = None) -> Stream:
     return Stream(stream_id=0, device_index=found.device_index, device_type=found.device_type)
 
 
-def set_stream(stream: torch.Stream | None) -> None:
+def set_stream(stream: Stream | None) -> None:
     if stream is not None:
         torch.accelerator.set_stream(stream)
 
@@ -45,14 +27,13 @@ def set_stream(stream: torch.Stream | None) -> None:
 class StreamContext:
     """Makes a stream and its device current inside a `with` block. None changes nothing."""
 
-    def __init__(self, stream: torch.Stream | None) -> None:
+    def __init__(self, stream: Stream | None) -> None:
         self.stream = stream
-        self._before: list[torch.Stream] = []
+        self._before: list[Stream] = []
 
     def __enter__(self) -> None:
         if self.stream is not None:
-            current = torch.accelerator.current_stream
-            self._before = [current(self.stream.device_index), current()]
+            self._before = [current_stream(self.stream.device_index), current_stream()]
             set_stream(self.stream)
 
     def __exit__(self, *exception: Any) -> None:
@@ -60,5 +41,5 @@ class StreamContext:
             set_stream(stream)
 
 
-def stream(stream: torch.Stream | None) -> StreamContext:
+def stream(stream: Stream | None) -> StreamContext:
     return StreamContext(stream)

@@ -65,7 +65,9 @@ PYBIND11_MODULE(_device, module) {
   module.def("install", &install);
   module.def("autograd_has_started", &EngineProbe::started);
   module.def("has_host_memory", &host_memory);
-  module.def("device_count", [] { return device_count(configured_plugin()); });
+  // Once installed it must not ask the SDK: forked data loaders call it when they set the seed.
+  module.def("device_count",
+             [] { return count() > 0 ? count() : device_count(configured_plugin()); });
   module.def("device_name", [](c10::DeviceIndex index) {
     return std::string(device_info(plugin(), resolve({kType, index}).index()).name);
   });

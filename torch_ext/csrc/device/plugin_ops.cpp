@@ -256,6 +256,9 @@ Result copy_tensor(Arguments arguments, const at::Tensor& to) {
   const at::Tensor& from = arguments[1].toTensor();
   TORCH_CHECK(!to._is_zerotensor(), "ZeroTensors are immutable");
   if (from._is_zerotensor()) return Served{to.zero_(), Route::kComposed};
+  // Another accelerator's memory is reached through its own copy kernel.
+  const auto is_foreign = [](const at::Tensor& t) { return !t.is_cpu() && !t.is_privateuseone(); };
+  if (is_foreign(to) || is_foreign(from)) return Served{to.copy_(from.cpu()), Route::kHost};
   if (host_memory() || to.device() == from.device()) {
     return copy_within(to, from, to.is_cpu() ? from.device() : to.device());
   }

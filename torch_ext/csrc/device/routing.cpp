@@ -15,6 +15,7 @@ namespace {
 
 // Composite ops that look at the device to choose a kernel, or that touch memory directly.
 const std::set<std::string_view> kHostComposites{
+    "aten::mode.values",
     "aten::convolution",
     "aten::_convolution",
     "aten::convolution_backward",

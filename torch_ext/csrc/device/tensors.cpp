@@ -81,6 +81,16 @@ void record_stream(at::Tensor& self, at::Stream stream) {
   c10::getDeviceAllocator(kType)->recordStream(self.storage().data_ptr(), stream);
 }
 
+// Allows `parameter.data = ...` between the CPU and the device. FSDP needs that, and without it
+// Module.to() replaces the parameters, which unties shared weights.
+bool may_swap_data(const at::Tensor& self, const at::Tensor& from) {
+  const auto is_plain = [](c10::DispatchKeySet keys) {
+    return keys.has(c10::DispatchKey::CPU) || keys.has(c10::DispatchKey::PrivateUse1);
+  };
+  return (is_plain(self.key_set()) && is_plain(from.key_set())) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
 // nn.LSTM and nn.GRU call fused cells on any accelerator, and the CPU has none. The last result
 // is a workspace for the fused backward, which autograd never needs here.
 at::Tensor biased(const at::Tensor& gates, const Maybe<at::Tensor>& bias) {
@@ -139,9 +149,11 @@ void install_tensor_kernels() {
   library.impl("_fused_sdp_choice", TORCH_FN(native::_fused_sdp_choice_cpp));
   native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(native::_fused_sdp_choice_cpp);
 
-  for (auto* cells : {&library, &kernels_for("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
-    cells->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
-    cells->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
+  // These also stand in for autograd, so that it and tensor subclasses see only what they call.
+  for (auto* level : {&library, &kernels_for("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
+    level->impl("_has_compatible_shallow_copy_type", TORCH_FN(may_swap_data));
+    level->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
+    level->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
   }
 }
 
