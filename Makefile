@@ -16,7 +16,7 @@ CONFIGURE = cmake -G Ninja -S . -DANYNPU_TOOLCHAIN="$(TOOLS)" \
 	-DANYNPU_TESTS=ON
 CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.c')
 
-.PHONY: build demo test test-cpp test-python test-sanitizers lint format bench wheel clean
+.PHONY: build demo test test-cpp test-python test-sanitizers opinfo lint format bench wheel clean
 .NOTPARALLEL:
 
 # The .pth file puts the built package on the environment's path.
@@ -48,6 +48,9 @@ test-cpp: build
 
 test-python: build
 	$(PYTHON) -m pytest
+
+opinfo: build
+	OMP_NUM_THREADS=1 $(PYTHON) tests/python/opinfo.py
 
 test-sanitizers: test-sanitizer-address test-sanitizer-thread
 

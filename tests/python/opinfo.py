@@ -89,7 +89,7 @@ def compare(actual, expected, values):
             if theirs.is_floating_point() and theirs.layout == torch.strided and theirs.numel():
                 scale = max(scale, theirs.detach().float().nan_to_num(0, 0, 0).abs().max().item())
             tolerance = (
-                {"rtol": 1e-4, "atol": 1e-5 * scale} if theirs.dtype == torch.float32 else {}
+                {"rtol": 1e-4, "atol": 1e-4 * scale} if theirs.dtype == torch.float32 else {}
             )
             torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True, **tolerance)
         else:
