@@ -184,7 +184,8 @@ class Function<Result(Parameters...)> {
 }  // namespace anynpu::sdk
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define ANYNPU_SDK_CONSTANT(type, name, value) inline constexpr type name = value;
+#define ANYNPU_SDK_CONSTANT(type, name, value) \
+  inline constexpr auto name = static_cast<type>(value);
 
 #define ANYNPU_SDK_MEMBER(need, signature, name, ...) ::anynpu::sdk::Function<signature> name;
 #define ANYNPU_SDK_LOAD(need, signature, name, ...) \
