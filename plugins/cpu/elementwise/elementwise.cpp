@@ -20,8 +20,10 @@ constexpr int64_t kParallelBytes = 256 << 10;
 // A tile that is staged or transposed stays in the cache.
 constexpr int64_t kCachedElements = 4096;
 constexpr int64_t kStagingBytes = 256 << 10;
-// Shorter rows are gathered, so that the kernel gets a whole tile at once.
-constexpr int64_t kShortestRow = 48;
+// Shorter rows are gathered, so that the kernel gets a whole tile at once. A row that repeats is
+// gathered only once, so that pays for longer rows too.
+constexpr int64_t kShortestRow = 256;
+constexpr int64_t kShortestRepeatedRow = 1025;
 
 using Pointers = std::span<const void* const>;
 
@@ -73,6 +75,17 @@ void map_rows(std::span<const Tensor> inputs, const Tensor& output, Tiling& tili
   });
 }
 
+// What a buffer holds.
+struct Staged {
+  const void* source = nullptr;
+  int64_t rows = 0;
+  int64_t cols = 0;
+
+  [[nodiscard]] bool covers(const void* data, const Tiling::Tile& tile) const {
+    return data == source && tile.rows <= rows && tile.cols == cols;
+  }
+};
+
 // The same for any strides: a tile that is not contiguous goes through a buffer.
 template <typename Kernel>
 void map_staged(std::span<const Tensor> inputs, const Tensor& output, Tiling& tiling, int threads,
@@ -90,6 +103,7 @@ void map_staged(std::span<const Tensor> inputs, const Tensor& output, Tiling& ti
 
   parallel_ranges(tiling.cut(elements), threads, [&](int64_t begin, int64_t end, int thread) {
     boost::container::small_vector<const void*, 16> sources(inputs.size());
+    boost::container::small_vector<Staged, 16> staged(inputs.size());
     tiling.walk(begin, end, [&](const Tiling::Tile& tile) {
       const auto contiguous = [&](const Plane& plane, size_t buffer) {
         if (plane.col_stride == 1 && (tile.rows == 1 || plane.row_stride == tile.cols))
@@ -99,7 +113,9 @@ void map_staged(std::span<const Tensor> inputs, const Tensor& output, Tiling& ti
       for (size_t i = 0; i < inputs.size(); ++i) {
         const Plane plane = tiling.plane(inputs[i], tile);
         const Plane source = contiguous(plane, i);
-        if (source.data != plane.data) {
+        // A broadcast input often has the same values for one tile after another.
+        if (source.data != plane.data && !staged[i].covers(plane.data, tile)) {
+          staged[i] = {plane.data, tile.rows, tile.cols};
           move_plane(plane, source, tile.rows, tile.cols, size_of(inputs[i].dtype));
         }
         sources[i] = source.data;
@@ -119,9 +135,15 @@ void map(std::span<const Tensor> inputs, const Tensor& output, const anynpu_call
          const Kernel& kernel) {
   Tiling tiling(inputs, output);
   const int threads = threads_for(inputs, output, call);
-  const auto has_contiguous_rows = [&](const Tensor& t) { return tiling.col_stride(t) == 1; };
-  if (has_contiguous_rows(output) && std::ranges::all_of(inputs, has_contiguous_rows) &&
-      tiling.cols() >= std::min(kShortestRow, element_count(output))) {
+  const auto all = [&](const auto& holds) {
+    return holds(output) && std::ranges::all_of(inputs, holds);
+  };
+  const bool repeats_rows = all([&](const Tensor& t) {
+    return tiling.row_stride(t) == 0 || tiling.row_stride(t) == tiling.cols();
+  });
+  const int64_t shortest = repeats_rows && tiling.rows() > 32 ? kShortestRepeatedRow : kShortestRow;
+  if (all([&](const Tensor& t) { return tiling.col_stride(t) == 1; }) &&
+      (tiling.rows() == 1 || tiling.cols() >= shortest)) {
     map_rows(inputs, output, tiling, threads, kernel);
   } else {
     map_staged(inputs, output, tiling, threads, call, kernel);

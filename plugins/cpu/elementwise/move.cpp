@@ -112,13 +112,37 @@ HWY_NOINLINE void transpose(Plane from, Plane to, int64_t rows, int64_t cols) {
   }
 }
 
+// For rows of at least kWidth bytes that are too short to pay for a call of memcpy.
+template <int64_t kWidth>
+void move_short_rows(Plane from, Plane to, int64_t rows, int64_t bytes) {
+  if constexpr (kWidth > 1) {
+    if (bytes < kWidth) return move_short_rows<kWidth / 2>(from, to, rows, bytes);
+  }
+  const hn::FixedTag<uint8_t, kWidth> d;
+  for (int64_t row = 0; row < rows; ++row) {
+    const auto* source = reinterpret_cast<uint8_t*>(address<1>(from, row, 0));
+    auto* target = reinterpret_cast<uint8_t*>(address<1>(to, row, 0));
+    const int64_t last = bytes - kWidth;
+    for (int64_t at = 0; at < last; at += kWidth) {
+      hn::StoreU(hn::LoadU(d, source + at), d, target + at);
+    }
+    hn::StoreU(hn::LoadU(d, source + last), d, target + last);
+  }
+}
+
+// Here everything counts bytes.
+void move_rows(Plane from, Plane to, int64_t rows, int64_t bytes) {
+  if (bytes <= 1024) return move_short_rows<HWY_MAX_BYTES>(from, to, rows, bytes);
+  for (int64_t row = 0; row < rows; ++row) {
+    std::memcpy(address<1>(to, row, 0), address<1>(from, row, 0), bytes);
+  }
+}
+
 template <int64_t kSize>
 void move_sized(const Plane& from, const Plane& to, int64_t rows, int64_t cols) {
-  if (to.col_stride == 1 && from.col_stride == 1 && cols >= 8) {
-    for (int64_t row = 0; row < rows; ++row) {
-      std::memcpy(address<kSize>(to, row, 0), address<kSize>(from, row, 0), cols * kSize);
-    }
-    return;
+  if (to.col_stride == 1 && from.col_stride == 1) {
+    return move_rows({from.data, from.row_stride * kSize}, {to.data, to.row_stride * kSize}, rows,
+                     cols * kSize);
   }
   if constexpr (kSize <= 8) {
     using T = hwy::UnsignedFromSize<kSize>;

@@ -13,6 +13,7 @@ struct Plane {
   int64_t col_stride = 1;
 };
 
+// The planes are not empty and do not overlap.
 // Elements have 1, 2, 4, 8 or 16 bytes, at any address. A transposing move should fit the cache.
 void move_plane(const Plane& from, const Plane& to, int64_t rows, int64_t cols, size_t size);
 

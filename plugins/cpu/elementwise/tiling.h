@@ -27,6 +27,8 @@ class Tiling {
 
   [[nodiscard]] bool transposes() const { return transposes_; }
   [[nodiscard]] int64_t cols() const { return shape_[0]; }
+  [[nodiscard]] int64_t rows() const { return shape_[1]; }
+  [[nodiscard]] int64_t row_stride(const Tensor& t) const { return stride(t, 1); }
   [[nodiscard]] int64_t col_stride(const Tensor& t) const { return stride(t, 0); }
 
   // Makes tiles of at most this many elements, and returns how many tiles there are.
