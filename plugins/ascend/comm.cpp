@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "anynpu/plugin_support.h"
+#include "plugins/ascend/cleanup.h"
 #include "plugins/ascend/tables.h"
 
 namespace anynpu::ascend {
@@ -124,25 +125,20 @@ void apply_settings(const Profile& profile) {
   }
 }
 
-// Frees everything, even if a step fails, and throws the first failure.
 void destroy(anynpu_comm* comm) {
   const std::unique_ptr<anynpu_comm> owned(comm);
   Device& device = *comm->device;
-  const anynpu_comm* expected = comm;
-  device.fused_comm.compare_exchange_strong(expected, nullptr);
-
-  std::optional<Error> failure;
-  const auto step = [&](const auto& body) {
-    const anynpu_status status = support::catch_errors(body);
-    if (status != ANYNPU_OK && !failure) failure.emplace(status, support::last_error());
-  };
+  Cleanup cleanup;
   std::optional<DeviceScope> scope;
-  step([&] { scope.emplace(device); });
-  step([&] { device.watch.drain(comm->health); });
-  if (failure) step([&] { device.watch.fail(comm->health, *failure); });
-  step([&] { device.watch.forget(comm->health); });
-  step([&] { call_hccl(cann().hccl.HcclCommDestroy, comm->handle); });
-  if (failure) throw Error(*failure);
+  cleanup.run([&] { scope.emplace(device); });
+  if (!cleanup.run([&] { device.watch.drain(comm->health); })) {
+    device.watch.fail(comm->health, Error(ANYNPU_ABORTED, "the communicator was destroyed"));
+  }
+  cleanup.run([&] { device.watch.forget(comm->health); });
+  cleanup.run([&] { call_hccl(cann().hccl.HcclCommDestroy, comm->handle); });
+  const anynpu_comm* holder = comm;
+  device.fused_comm.compare_exchange_strong(holder, nullptr);
+  cleanup.finish();
 }
 
 // Takes over the handles of consecutive ranks, and destroys them all if it fails.

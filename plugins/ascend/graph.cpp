@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "plugins/ascend/cleanup.h"
 #include "plugins/ascend/device.h"
 #include "plugins/ascend/ge/interface.h"
 #include "plugins/ascend/ops/aclnn.h"
@@ -50,6 +51,14 @@ class Engine {
   void call(Slot anynpu_graph_table::* slot, Args... args) const {
     const DeviceScope scope(Device::at(device_));
     check((library_->graph.*slot)(args...));
+  }
+
+  void destroy(anynpu_graph* graph) const {
+    Cleanup cleanup;
+    std::optional<DeviceScope> scope;
+    cleanup.run([&] { scope.emplace(Device::at(device_)); });
+    cleanup.run([&] { check(library_->graph.destroy(graph)); });
+    cleanup.finish();
   }
 
  private:
@@ -118,7 +127,7 @@ void run(anynpu_graph* graph, void* const* inputs, void* const* outputs, const a
   engine.call(&anynpu_graph_table::run, graph, inputs, outputs, call);
 }
 
-void destroy(anynpu_graph* graph) { engine.call(&anynpu_graph_table::destroy, graph); }
+void destroy(anynpu_graph* graph) { engine.destroy(graph); }
 
 }  // namespace
 

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "anynpu/plugin_support.h"
+#include "plugins/ascend/cleanup.h"
 #include "plugins/ascend/device.h"
 #include "plugins/ascend/tables.h"
 
@@ -111,15 +112,22 @@ void stream_create(int32_t /*high_priority*/, anynpu_stream** stream) {
   *stream = static_cast<anynpu_stream*>(handle);
 }
 
+void stream_synchronize(anynpu_stream* stream) { Device::current().watch.synchronize(stream); }
+
 void stream_destroy(anynpu_stream* stream) {
+  Cleanup cleanup;
+  const bool waited = cleanup.run([&] {
+    if (!is_idle(stream)) stream_synchronize(stream);
+  });
   // The SDK would wait without a timeout for a stream that a failed collective still blocks.
-  if (!is_idle(stream)) Device::current().watch.synchronize(stream);
-  Device::current().watch.forget(stream);
-  call_acl(cann().acl.aclrtDestroyStream, stream);
+  if (waited || is_idle(stream)) {
+    cleanup.run([&] { Device::current().watch.forget(stream); });
+    cleanup.run([&] { call_acl(cann().acl.aclrtDestroyStream, stream); });
+  }
+  cleanup.finish();
 }
 
 void stream_query(anynpu_stream* stream, int32_t* done) { *done = is_idle(stream) ? 1 : 0; }
-void stream_synchronize(anynpu_stream* stream) { Device::current().watch.synchronize(stream); }
 
 void stream_wait_event(anynpu_stream* stream, anynpu_event* event) {
   const Mark mark = event->mark();

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "anynpu/plugin_support.h"
+#include "plugins/ascend/cleanup.h"
 
 namespace anynpu::ascend {
 namespace {
@@ -154,11 +155,11 @@ void Watch::forget(const Health& owner) {
     if (work.owner == &owner) spare_events_.push_back(work.done);
   }
   std::erase_if(pending_, [&](const Pending& work) { return work.owner == &owner; });
-  while (!spare_events_.empty()) {
-    aclrtEvent event = spare_events_.back();
-    spare_events_.pop_back();
-    call_acl(cann().acl.aclrtDestroyEvent, event);
+  Cleanup cleanup;
+  for (aclrtEvent event : std::exchange(spare_events_, {})) {
+    cleanup.run([&] { call_acl(cann().acl.aclrtDestroyEvent, event); });
   }
+  cleanup.finish();
 }
 
 void Watch::forget(aclrtStream stream) {

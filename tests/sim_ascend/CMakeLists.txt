@@ -64,3 +64,19 @@ plugins:
   ascend:
     options: {sdk_path: ../sim/cann8}
 ]])
+
+# A process has one chip, so the program runs once for each.
+anynpu_add_test(ascend_test comm_test.cpp injection_test.cpp)
+target_link_libraries(ascend_test PRIVATE sim_engine)
+add_dependencies(ascend_test sim_ascend)
+set(configs ${PROJECT_BINARY_DIR}/configs)
+set_property(TEST ascend_test PROPERTY ENVIRONMENT ANYNPU_CONFIG=${configs}/ascend-sim.yaml)
+anynpu_sanitize_test(ascend_test)
+
+function(add_chip_test chip config)
+  add_test(NAME ascend_test_${chip} COMMAND ascend_test)
+  set_tests_properties(ascend_test_${chip} PROPERTIES TIMEOUT 600
+    ENVIRONMENT "ANYNPU_CONFIG=${configs}/${config}.yaml;ANYNPU_SIM_CHIP=${chip}")
+endfunction()
+add_chip_test(910 ascend-sim-cann8)
+add_chip_test(950 ascend-sim)

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "plugins/ascend/cleanup.h"
+
 namespace anynpu::ascend {
 namespace {
 
@@ -92,7 +94,6 @@ aclTensor* Descriptors::argument(const Tensor& tensor) {
     offset *= 2;
     storage *= 2;
   }
-  tensors_.reserve(tensors_.size() + 1);
   aclTensor* descriptor = cann().nnopbase.aclCreateTensor(
       view.shape, view.dims, acl_type(view.dtype), view.strides, offset, ACL_FORMAT_ND, &storage, 1,
       reinterpret_cast<void*>(address - lead));
@@ -101,27 +102,25 @@ aclTensor* Descriptors::argument(const Tensor& tensor) {
 }
 
 aclScalar* Descriptors::argument(Scalar scalar) {
-  scalars_.reserve(scalars_.size() + 1);
   aclScalar* descriptor = cann().nnopbase.aclCreateScalar(&scalar.bits, acl_type(scalar.dtype));
   if (descriptor == nullptr) throw null_error("aclCreateScalar");
   return scalars_.emplace_back(descriptor);
 }
 
 void Descriptors::release() {
-  const auto destroy_all = [](auto& descriptors, const auto& destroy) {
-    while (!descriptors.empty()) {
-      const auto* last = descriptors.back();
-      descriptors.pop_back();
-      call_acl(destroy, last);
-    }
-  };
-  destroy_all(tensors_, cann().nnopbase.aclDestroyTensor);
-  destroy_all(scalars_, cann().nnopbase.aclDestroyScalar);
+  Cleanup cleanup;
+  for (const aclTensor* tensor : std::exchange(tensors_, {})) {
+    cleanup.run([&] { call_acl(cann().nnopbase.aclDestroyTensor, tensor); });
+  }
+  for (const aclScalar* scalar : std::exchange(scalars_, {})) {
+    cleanup.run([&] { call_acl(cann().nnopbase.aclDestroyScalar, scalar); });
+  }
+  cleanup.finish();
 }
 
+// Anything is left only while an earlier failure is on its way to the caller.
 Descriptors::~Descriptors() {
-  // Anything is left only while an earlier failure is on its way to the caller.
-  while (!tensors_.empty() || !scalars_.empty()) support::catch_errors([&] { release(); });
+  support::catch_errors([&] { release(); });
 }
 
 void execute(const OperatorLaunch& launch, aclOpExecutor* executor, uint64_t workspace_bytes,
