@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
 from harness import compare, duration, is_first_rank, print_table, progress, ratio
 
 Call = Callable[[], object]

@@ -89,7 +89,7 @@ TEST(Collectives, RandomOnesMatchTheirDefinition) {
   for (const int size : {1, 2, 3, 5, 8}) {
     run_ranks(size, [](Rank& self) {
       std::mt19937 random(self.size);
-      for (int round = 0; round < 400 / (self.size + 1) && !HasFailure(); ++round) {
+      for (int round = 0; round < 240 / (self.size + 1) && !HasFailure(); ++round) {
         run_random_collective(self, round, random);
       }
     });

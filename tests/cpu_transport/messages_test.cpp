@@ -108,6 +108,17 @@ TEST(Messages, AnySourceOutlivesSendersThatHaveFinished) {
   });
 }
 
+TEST(Messages, AnySourceStarvesNoSender) {
+  run_ranks(3, [](Rank& self) {
+    Values values(1);
+    for (int i = 0; i < 10 && self.rank > 0; ++i) self.isend(0, values);
+    ASSERT_TRUE(succeeds(self.barrier()));
+    if (self.rank > 0) return;
+    const int first = self.irecv(ANYNPU_ANY_SOURCE, values).peer;
+    EXPECT_EQ(self.irecv(ANYNPU_ANY_SOURCE, values).peer, 3 - first);
+  });
+}
+
 TEST(Messages, ARefusedClaimLeavesTheMessageQueued) {
   run_ranks(1, [](Rank& self) {
     Values sent{7};

@@ -216,6 +216,19 @@ TEST(Processes, DataOutlivesASenderThatExits) {
   EXPECT_TRUE(fails(self.wait(self.irecv(1, values)), ANYNPU_PEER_FAILED, {"rank 11 has exited"}));
 }
 
+TEST(Processes, OnlyAnUnsuccessfulExitIsAnErrorByItself) {
+  for (const int code : {0, 1}) {
+    Meeting meeting(2);
+    std::fflush(stdout);
+    const pid_t child = fork();
+    Rank self = meeting.join(child == 0 ? 1 : 0);
+    if (child == 0) std::exit(code);
+    waitpid(child, nullptr, 0);
+    EXPECT_EQ(comm_table().async_error(self.comm), code == 0 ? ANYNPU_OK : ANYNPU_PEER_FAILED);
+    EXPECT_TRUE(fails(self.barrier(), ANYNPU_PEER_FAILED, {"rank 11"}));
+  }
+}
+
 TEST(Processes, AStoppedRankIsNamedAndWaitingForItUsesNoCpu) {
   Meeting meeting(2);
   Child stopped([&] {

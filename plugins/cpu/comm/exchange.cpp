@@ -63,10 +63,9 @@ std::optional<Error> Exchange::find_departure(bool probe) const {
   std::optional<Error> found;
   for (int rank = 0; rank < peers_.size(); ++rank) {
     std::optional<Error> departure = peers_.departure(rank, probe);
-    const Member& peer = peers_.member(rank);
-    if (!departure || peer.finished.load(std::memory_order_acquire) > first_) continue;
+    if (!departure || peers_.member(rank).finished.load() > first_) continue;
     // One that left in good order may only be reacting to the real failure.
-    if (!found || peer.presence.load() != Presence::kLeft) found = std::move(departure);
+    if (!found || !peers_.has_left(rank)) found = std::move(departure);
   }
   return found;
 }

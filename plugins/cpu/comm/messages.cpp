@@ -131,8 +131,14 @@ void Messages::match(Handle receive, int peer, const Packet& packet) {
 bool Messages::advance() {
   bool moved = false;
   guard([&] {
-    for (int peer = 0; peer < peers_.size(); ++peer) {
-      moved |= read_from(peer);
+    // Taking turns, so that an any-source receive starves no sender.
+    const int first = first_peer_;
+    for (int i = 0; i < peers_.size(); ++i) {
+      const int peer = (first + i) % peers_.size();
+      if (read_from(peer)) {
+        moved = true;
+        first_peer_ = peer + 1;
+      }
       moved |= write_to(peer);
     }
   });
@@ -253,7 +259,7 @@ void Messages::check_departures(bool probe) {
     while (read_from(peer)) {
     }
     // Others may yet serve an any-source receive, if this one left in good order.
-    const bool left = peers_.member(peer).presence.load() == Presence::kLeft;
+    const bool left = peers_.has_left(peer);
     const bool last = --present == 1;
     if (links_[peer].awaited == 0 && left && !last) continue;
     for (auto next = pending_.begin(); next != pending_.end();) {

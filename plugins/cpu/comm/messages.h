@@ -98,6 +98,7 @@ class Messages {
   std::vector<Outcome> outcomes_;
   size_t any_source_ = 0;
   uint64_t next_id_ = 0;
+  int first_peer_ = 0;
 };
 
 }  // namespace anynpu::cpu

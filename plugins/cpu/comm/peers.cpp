@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <bit>
+#include <cstdlib>
 #include <ranges>
 
 namespace anynpu::cpu {
@@ -14,6 +15,40 @@ unsigned fork_depth() {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++depth; });
   return depth.load(std::memory_order_relaxed);
 }
+
+// Makes a successful exit count as leaving in good order, so that it fails only those who need
+// this rank. It frees nothing, because other threads may still be running.
+class Roster {
+ public:
+  static Roster& instance() {
+    static auto& roster = *new Roster;
+    return roster;
+  }
+  void add(const Peers* peers) {
+    const std::lock_guard lock(mutex_);
+    all_.push_back(peers);
+  }
+  void remove(const Peers* peers) {
+    const std::lock_guard lock(mutex_);
+    std::erase(all_, peers);
+  }
+
+ private:
+  Roster() {
+    on_exit([](int code, void* self) { static_cast<Roster*>(self)->exit(code); }, this);
+  }
+  void exit(int code) {
+    // A forked child may have inherited the mutex locked.
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (code != 0 || !lock) return;
+    for (const Peers* peers : all_) {
+      if (!peers->inherited()) peers->announce(Presence::kLeft);
+    }
+  }
+
+  std::mutex mutex_;
+  std::vector<const Peers*> all_;
+};
 
 }  // namespace
 
@@ -29,7 +64,10 @@ Peers::Peers(std::shared_ptr<Segment> segment, int rank, std::vector<int32_t> la
     allowed.fill(~uint64_t{0});  // more CPUs than the mask has bits
   }
   self().presence.store(Presence::kPresent);
+  Roster::instance().add(this);
 }
+
+Peers::~Peers() { Roster::instance().remove(this); }
 
 void Peers::count_cpus() {
   int cpus = 0;

@@ -28,9 +28,15 @@ class Peers {
  public:
   // Takes this rank's place in the segment.
   Peers(std::shared_ptr<Segment> segment, int rank, std::vector<int32_t> labels);
+  ~Peers();
+  Peers(const Peers&) = delete;
+  Peers& operator=(const Peers&) = delete;
+
   // Called once all ranks have taken theirs.
   void count_cpus();
-  // Tells the peers that nothing more comes from this rank.
+  // Tells the peers that nothing more comes from this rank. Only the first call counts.
+  void announce(Presence presence) const;
+  // Announces kLeft, and fails this rank's own work.
   void leave();
 
   [[nodiscard]] int rank() const { return rank_; }
@@ -58,6 +64,7 @@ class Peers {
 
   // Why a peer is gone, if it is. Only `probe`, a system call, finds one that was killed.
   [[nodiscard]] std::optional<Error> departure(int rank, bool probe) const;
+  [[nodiscard]] bool has_left(int rank) const { return member(rank).presence == Presence::kLeft; }
 
   void notify_mailbox(int rank) const;
 
@@ -92,7 +99,6 @@ class Peers {
     asm volatile("isb");
 #endif
   }
-  void announce(Presence presence) const;
 
   std::shared_ptr<Segment> segment_;
   int rank_;

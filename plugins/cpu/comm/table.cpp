@@ -65,13 +65,13 @@ void abort_comm(anynpu_comm* comm, const char* reason) {
                                    reason != nullptr ? reason : "no reason was given")});
 }
 
+// A peer that has left in good order is no error until something needs it.
 void async_error(anynpu_comm* comm) {
   const Peers& peers = *comm->peers;
   peers.check();
   for (int rank = 0; rank < peers.size(); ++rank) {
-    if (peers.member(rank).presence.load() == Presence::kFailed) {
-      throw Error(*peers.departure(rank, false));
-    }
+    const auto departure = peers.departure(rank, rank != peers.rank());
+    if (departure && !peers.has_left(rank)) throw Error(*departure);
   }
 }
 
