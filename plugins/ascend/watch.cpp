@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
-#include "anynpu/plugin_support.h"
 #include "plugins/ascend/cleanup.h"
 
 namespace anynpu::ascend {
@@ -14,15 +14,6 @@ constexpr uint64_t kNothingDropped = 1;  // no mark has a lower tick
 constexpr int64_t kLongestWaitMs = std::numeric_limits<int32_t>::max();
 // Keeps deadlines inside the clock's range.
 constexpr int64_t kLongestTimeoutMs = int64_t{1} << 40;
-
-// Whether the stream's work is gone.
-bool empty_stream(aclrtStream stream) {
-  if (!cann().chip.aborts_streams) return false;
-  const anynpu_status status =
-      support::catch_errors([&] { call_acl(cann().acl.aclrtStreamAbort, stream); });
-  if (status != ANYNPU_OK) support::log(ANYNPU_LOG_WARNING, support::last_error());
-  return status == ANYNPU_OK;
-}
 
 }  // namespace
 
@@ -130,8 +121,16 @@ void Watch::drop_work(Health& owner, const Error& error) {
     pending_.erase(work);
   }
   for (const auto& [stream, from] : blocked) {
-    const uint64_t until = empty_stream(stream) ? ++ticks_ : 0;
-    losses_.insert_or_assign(stream, Loss{.error = error, .from = from, .dropped_until = until});
+    Loss loss{.error = error, .from = from};
+    try {
+      if (cann().chip.aborts_streams) {
+        call_acl(cann().acl.aclrtStreamAbort, stream);
+        loss.dropped_until = ++ticks_;
+      }
+    } catch (const Error& further) {
+      loss.error = Error(error.status(), std::format("{}; then {}", error.what(), further.what()));
+    }
+    losses_.insert_or_assign(stream, loss);
   }
 }
 

@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 
 #include <future>
-#include <thread>
 
 #include "tests/sim_ascend/rig.h"
 
@@ -103,6 +102,19 @@ TEST_F(MissingPeer, AnAbortFromAThreadWithoutADeviceEndsAWait) {
   });
   EXPECT_NE(runtime.stream_synchronize(stuck.stream), ANYNPU_OK);
   EXPECT_EQ(aborted.get(), ANYNPU_OK);
+}
+
+TEST_F(MissingPeer, AStreamThatCannotBeEmptiedIsNotWaitedFor) {
+  const anynpu_call stuck = call();
+  check(all_reduce(comm, stuck));
+  anynpu_sim_inject("aclrtStreamAbort", 424242, 0, 1);
+  check(plugin.comm.abort(comm, "enough"));
+  anynpu_sim_inject("aclrtStreamAbort", 0, 0, 0);
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    EXPECT_EQ(runtime.stream_synchronize(stuck.stream), ANYNPU_ABORTED);
+    EXPECT_THAT(plugin.abi.last_error(),
+                HasSubstr(chip() == "910" ? "enough" : "aclrtStreamAbort failed with code 424242"));
+  }
 }
 
 TEST_F(MissingPeer, ACommunicatorWhoseWorkIsDroppedFailsToo) {

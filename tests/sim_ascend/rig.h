@@ -9,6 +9,7 @@
 #include <optional>
 #include <sstream>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "anynpu/registry.h"
@@ -125,6 +126,11 @@ class Rig {
     }
     for (const auto& [device, stream] : std::exchange(streams_, {})) {
       insist([&] { return runtime.set_device(device); });
+      // A wait would only report the failure of a stream that could not be emptied.
+      for (int32_t done = 0; done == 0;
+           std::this_thread::sleep_for(std::chrono::microseconds(20))) {
+        attempt([&] { return runtime.stream_query(stream, &done); });
+      }
       insist([&] { return runtime.stream_synchronize(stream); });
     }
     for (; !releases_.empty(); releases_.pop_back()) {

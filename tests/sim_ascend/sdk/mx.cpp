@@ -45,7 +45,8 @@ Tensor dequantised(const Tensor& data, const Tensor& scale, bool k_is_last) {
   return result;
 }
 
-// A block with an infinity or NaN gets the NaN scale and zeros.
+// As in the SDK's kernel, a block with an infinity or NaN gets the NaN scale, and the values under
+// the lowest scale become zeros.
 std::byte scale_block(std::span<double> block, int largest_exponent) {
   if (!std::ranges::all_of(block, [](double value) { return std::isfinite(value); })) {
     std::ranges::fill(block, 0.0);
@@ -54,7 +55,7 @@ std::byte scale_block(std::span<double> block, int largest_exponent) {
   const double peak = std::abs(std::ranges::max(block, {}, [](double v) { return std::abs(v); }));
   const int exponent =
       peak == 0 ? -kScaleBias : std::max(std::ilogb(peak) - largest_exponent, -kScaleBias);
-  for (double& value : block) value = std::ldexp(value, -exponent);
+  for (double& value : block) value *= exponent == -kScaleBias ? 0 : std::ldexp(1.0, -exponent);
   return static_cast<std::byte>(exponent + kScaleBias);
 }
 
