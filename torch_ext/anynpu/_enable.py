@@ -5,6 +5,8 @@ import threading
 
 import torch
 
+from . import _C, _backend, _extensions
+
 _UNCLAIMED = "privateuseone"
 _lock = threading.Lock()
 _enabled: torch.device | None = None
@@ -21,8 +23,13 @@ def enable_device() -> torch.device:
         if _enabled is None:
             owner = torch._C._get_privateuse1_backend_name()
             _enabled = _register_npu() if owner == _UNCLAIMED else _foreign_device(owner)
+            _backend.register()  # under the device's name
         torch.get_device_module(_enabled).set_device(_enabled.index)
         return _enabled
+
+
+def is_enabled() -> bool:
+    return _enabled is not None
 
 
 def _index_for_rank(device_count: int) -> int:
@@ -36,7 +43,9 @@ def _index_for_rank(device_count: int) -> int:
 
 
 def _foreign_device(name: str) -> torch.device:
-    return torch.device(name, _index_for_rank(torch.get_device_module(name).device_count()))
+    device = torch.device(name, _index_for_rank(torch.get_device_module(name).device_count()))
+    _extensions.adopt(device)
+    return device
 
 
 def _register_npu() -> torch.device:
@@ -49,6 +58,7 @@ def _register_npu() -> torch.device:
         )
     index = _index_for_rank(_device.device_count())
     _device.install(index)
+    _C.serve_device("anynpu")
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -1,6 +1,7 @@
 #include "bridge.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
@@ -10,6 +11,21 @@ namespace anynpu::torch_ext {
 namespace {
 
 std::atomic<bool (*)()> interrupt_check = nullptr;
+
+std::atomic<const DeviceOwner*> served_owner = nullptr;
+
+const DeviceOwner& device_owner() {
+  const DeviceOwner* owner = served_owner.load(std::memory_order_acquire);
+  TORCH_CHECK_VALUE(owner != nullptr, "anynpu got a tensor on the device '",
+                    c10::get_privateuse1_backend(), "'; call anynpu.enable_device() first");
+  return *owner;
+}
+
+int64_t layout_of(const at::TensorBase& tensor, const std::string& op) {
+  torch::jit::Stack stack{at::Tensor(tensor)};
+  c10::Dispatcher::singleton().findSchemaOrThrow(op.c_str(), "").callBoxed(stack);
+  return stack.at(0).toInt();
+}
 
 Context context_on(const Plugin& plugin) {
   return {.plugin = &plugin,
@@ -56,10 +72,30 @@ anynpu_dtype to_dtype(c10::ScalarType type) {
   return *dtype;
 }
 
+void serve_device(DeviceOwner owner) { served_owner = new DeviceOwner(std::move(owner)); }
+
+void admit(const at::TensorBase& tensor) {
+  if (!tensor.is_privateuseone()) return;
+  const DeviceOwner& owner = device_owner();
+  const c10::ScalarType type = tensor.scalar_type();
+  TORCH_CHECK_TYPE(std::ranges::count(owner.emulated_dtypes, type) == 0, owner.name, " stores ",
+                   c10::getDtypeNames(type).first,
+                   " with half of its bits; convert the tensor to the narrower dtype");
+  if (owner.layout_op.empty()) return;
+  const int64_t layout = layout_of(tensor, owner.layout_op);
+  TORCH_CHECK_VALUE(std::ranges::count(owner.plain_layouts, layout) != 0, "a tensor has ",
+                    owner.name, "'s private layout ", layout, "; ", owner.layout_remedy);
+}
+
+void* data_of(const at::TensorBase& tensor) {
+  admit(tensor);
+  return tensor.data_ptr();
+}
+
 Tensor view_of(const at::TensorBase& tensor) {
   TORCH_CHECK_VALUE(tensor.dim() <= ANYNPU_MAX_DIMS, "a tensor has ", tensor.dim(),
                     " dims; expected at most ", ANYNPU_MAX_DIMS);
-  Tensor view{.data = tensor.data_ptr(),
+  Tensor view{.data = data_of(tensor),
               .dtype = to_dtype(tensor.scalar_type()),
               .dims = static_cast<int32_t>(tensor.dim())};
   std::ranges::copy(tensor.sizes(), view.shape);
@@ -75,9 +111,11 @@ Context context_for(c10::Device device) {
 }
 
 Context context_for(c10::Stream stream) {
+  const DeviceOwner& owner = device_owner();
   Context context = context_on(configured_plugin());
   context.device = stream.device_index();  // NOLINT(bugprone-signed-char-misuse)
-  context.stream = static_cast<anynpu_stream*>(stream.native_handle());
+  context.stream = static_cast<anynpu_stream*>(
+      owner.stream_handle != nullptr ? owner.stream_handle(&stream) : stream.native_handle());
   return context;
 }
 

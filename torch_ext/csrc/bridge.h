@@ -5,7 +5,9 @@
 #include <c10/core/Stream.h>
 
 #include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "anynpu/runtime.h"
 #include "anynpu/types.h"
@@ -15,6 +17,28 @@ namespace anynpu::torch_ext {
 std::optional<anynpu_dtype> find_dtype(c10::ScalarType type);
 // Throws TypeError for a dtype that the ABI lacks.
 anynpu_dtype to_dtype(c10::ScalarType type);
+
+// The library that has registered PrivateUse1, and where it differs from PyTorch's conventions.
+struct DeviceOwner {
+  std::string name;
+  // Used in place of c10::Stream::native_handle().
+  void* (*stream_handle)(const c10::Stream* stream) = nullptr;
+  // Dtypes that it stores as narrower ones.
+  std::vector<c10::ScalarType> emulated_dtypes;
+  // An op (Tensor) -> int that tells how a tensor is stored, and its answers for "as the strides
+  // say". Empty if that is the only way.
+  std::string layout_op;
+  std::vector<int64_t> plain_layouts;
+  std::string layout_remedy;
+};
+
+// From now on the configured plugin serves PrivateUse1 tensors; until then they are refused.
+void serve_device(DeviceOwner owner);
+
+// Throws unless the tensor's memory holds what its dtype and strides say.
+void admit(const at::TensorBase& tensor);
+// The way to a tensor's memory for anything that a plugin gets: admits it first.
+void* data_of(const at::TensorBase& tensor);
 
 // A view of the tensor's memory; the caller resolves lazy conjugation and negation.
 Tensor view_of(const at::TensorBase& tensor);

@@ -6,6 +6,8 @@
 namespace anynpu::torch_ext {
 
 void bind_core(pybind11::module_& module);
+void bind_device_owner(pybind11::module_& module);
+void bind_doctor(pybind11::module_& module);
 void bind_graph(pybind11::module_& module);
 void bind_replay(pybind11::module_& module);
 void bind_backend(pybind11::module_& module);
