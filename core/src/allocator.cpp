@@ -1,5 +1,6 @@
 #include "anynpu/allocator.h"
 
+#include <malloc.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "allocator_pages.h"
 #include "allocator_pool.h"
 #include "anynpu/runtime.h"
 #include "anynpu/types.h"
@@ -21,6 +23,7 @@ constexpr size_t kBlockStep = 512;
 constexpr size_t kSpareBytes = 32;
 constexpr size_t kLargestSmallBlock = kMiB / 4;
 constexpr size_t kSegmentStep = 2 * kMiB;
+constexpr size_t kResidentSlack = 8 * kMiB;
 constexpr size_t kLargestRequest = size_t{1} << 60;  // so that rounding cannot overflow
 
 constexpr auto kGauges = std::to_array({&MemoryStats::blocks, &MemoryStats::requested_bytes,
@@ -76,6 +79,8 @@ struct Allocator::State {
   std::unordered_map<const void*, Loan> loans;
   std::map<anynpu_stream*, std::deque<Marker>> markers;
   MemoryStats stats;
+  ResidentPages resident;  // with host memory
+  size_t most_needed = 0;  // since the cache was last emptied
 
   // The methods from here to lend() need the mutex.
 
@@ -95,12 +100,29 @@ struct Allocator::State {
     }
   }
 
+  void discard_holes(size_t keep) {
+    pool.visit_free(ResidentPages::kPageSize, [&](const Block& hole) {
+      resident.discard(hole.data, hole.size, keep);
+      return resident.bytes() > keep;
+    });
+  }
+
+  // Holes between blocks would otherwise cost up to a quarter more RAM than the blocks ever need.
+  void limit_resident(const Block& lent) {
+    const size_t before = resident.bytes();
+    resident.touch(lent.data, lent.size);
+    most_needed = std::max<size_t>(most_needed, stats.allocated_bytes.current);
+    const size_t limit = most_needed + (most_needed / 16) + kResidentSlack;
+    if (resident.bytes() > std::max(before, limit)) discard_holes(limit);
+  }
+
   void* lend(Block* block, size_t requested) {
     loans.emplace(block->data, Loan{.block = block, .requested = requested});
     add(stats.blocks, 1);
     add(stats.requested_bytes, requested);
     add(stats.allocated_bytes, block->size);
     add(stats.active_bytes, block->size);
+    if (host_memory && !block->kind.small) limit_resident(*block);
     return block->data;
   }
 
@@ -113,6 +135,8 @@ struct Allocator::State {
 
   // Null when the plugin has no memory left.
   void* lend_new(size_t segment_size, BlockClass kind, size_t size, size_t requested) {
+    // What malloc has cached, such as a model before its move to the device, is of no use to us.
+    if (host_memory && !kind.small) malloc_trim(0);
     const DeviceGuard guard(plugin, device);
     void* data = nullptr;
     const anynpu_status status =
@@ -140,6 +164,7 @@ struct Allocator::State {
   void release(const Predicate& wanted, const Wait& wait) {
     std::unique_lock lock(mutex);
     std::vector<Segment> segments = pool.remove_unused(wanted);
+    for (const Segment& segment : segments) resident.forget(segment.data, segment.size);
     lock.unlock();
     if (segments.empty()) return;
     try {
@@ -310,6 +335,8 @@ void Allocator::empty_cache() {
   {
     const std::scoped_lock lock(state.mutex);
     state.drop_passed_markers();
+    state.discard_holes(0);
+    state.most_needed = 0;
   }
   // Another thread may have queued work on a block and freed it since the first wait.
   state.release([](BlockClass) { return true; }, [&] { state.synchronize_device(); });

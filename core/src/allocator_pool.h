@@ -60,6 +60,17 @@ class BlockPool {
     return removed;
   }
 
+  // Shows the null stream's large free blocks, largest first, while `visit` returns true. Best fit
+  // takes those last.
+  template <typename Visit>
+  void visit_free(size_t least_size, const Visit& visit) const {
+    Block first_small{.kind = {.small = true}};
+    for (auto entry = free_.lower_bound(&first_small); entry != free_.begin();) {
+      const Block& block = **--entry;
+      if (block.size < least_size || !visit(block)) return;
+    }
+  }
+
   [[nodiscard]] bool contains(const void* address) const;
 
  private:

@@ -1,10 +1,12 @@
 #include "anynpu/allocator.h"
 
 #include <gmock/gmock.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <atomic>
+#include <algorithm>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <random>
@@ -273,6 +275,28 @@ TEST_F(AllocatorTest, WorkspaceGoesBackAndIsReleasedWithItsStream) {
   allocator.free(allocator.allocate(100, first));
   allocator.release_stream(second);
   EXPECT_EQ(fake.used, before);
+}
+
+TEST(HostAllocator, HolesDoNotStayInRam) {
+  Allocator& host = Allocator::of(host_plugin(), 1);
+  const auto filled = [&](size_t bytes) {
+    return std::memset(host.allocate(bytes, nullptr), 7, bytes);
+  };
+  const auto resident_mib = [](void* data, size_t bytes) {
+    const size_t page = sysconf(_SC_PAGESIZE);
+    std::vector<unsigned char> pages(bytes / page);
+    EXPECT_EQ(mincore(data, bytes, pages.data()), 0);
+    return std::ranges::count_if(pages, [](int flags) { return flags & 1; }) * page / kMiB;
+  };
+  void* segment = filled(64 * kMiB);
+  host.free(segment);
+  const auto* pin = static_cast<char*>(filled(kMiB));
+  ASSERT_EQ(pin, segment);
+  filled(64 * kMiB);
+  EXPECT_LE(resident_mib(segment, 64 * kMiB), 16);
+  host.empty_cache();
+  EXPECT_LE(resident_mib(segment, 64 * kMiB), 4);
+  EXPECT_EQ(std::count(pin, pin + kMiB, 7), kMiB);
 }
 
 TEST_F(AllocatorTest, AForkedChildInheritsNoLock) {

@@ -1,0 +1,28 @@
+// Tracks which pages of host-addressable segments are in RAM, so that holes can be given back.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <set>
+
+namespace anynpu {
+
+class ResidentPages {
+ public:
+  // A huge page: giving back less would break one up.
+  static constexpr size_t kPageSize = size_t{2} << 20;
+
+  void touch(const void* data, size_t size);
+  // Gives the system pages that lie wholly in the range, from its end, until at most `keep` bytes
+  // are resident. Their contents are lost.
+  void discard(const void* data, size_t size, size_t keep);
+  // For a segment that is no longer ours.
+  void forget(const void* data, size_t size);
+
+  [[nodiscard]] size_t bytes() const { return pages_.size() * kPageSize; }
+
+ private:
+  std::set<uintptr_t> pages_;  // by number
+};
+
+}  // namespace anynpu
