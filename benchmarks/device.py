@@ -86,15 +86,19 @@ def time_small_ops() -> dict[str, dict[str, float]]:
     }
 
 
-def peak_mib(name: str, dtype: str, device: str) -> float:
-    """How far building the model and three steps raise the process's peak resident memory."""
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def memory_of_steps(name: str, dtype: str, device: str) -> tuple[float, float]:
+    """The process's peak resident memory, and how much of it the model and its steps added."""
+    before = peak_mib()
     if device == "npu":
         anynpu.enable_device()
     step = training_step(*build(name, dtype), device)
     for _ in range(3):
         step()
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return peak_mib(), peak_mib() - before
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -127,9 +131,11 @@ def report_small_ops() -> None:
 def report_memory(models: list[str]) -> None:
     rows = []
     for case in [(name, dtype) for name in models for dtype in DTYPES]:
-        cpu, npu = (in_fresh_process(peak_mib, *case, kind) for kind in ("cpu", "npu"))
-        rows.append([*case, f"{cpu:.0f} MiB", f"{npu:.0f} MiB", harness.ratio(npu, cpu)])
-    harness.print_table("Peak resident memory", ["Model", "dtype", "cpu", "npu", "npu / cpu"], rows)
+        cpu, npu = (in_fresh_process(memory_of_steps, *case, kind) for kind in ("cpu", "npu"))
+        sizes = [f"{peak:.0f} MiB" for peak, _ in (cpu, npu)]
+        rows.append([*case, *sizes, *map(harness.ratio, npu, cpu)])
+    header = ["Model", "dtype", "cpu", "npu", "npu / cpu", "Without the imports"]
+    harness.print_table("Peak resident memory", header, rows)
 
 
 if __name__ == "__main__":

@@ -210,6 +210,18 @@ def test_layers_train_as_on_the_cpu(plugin):
 
 
 @on_device()
+def test_an_encoder_infers_on_padded_batches(plugin):
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2
+    ).eval()
+    x, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[2], [4]])
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        actual = encoder.npu()(x.npu(), src_key_padding_mask=padding.npu()).cpu()
+    assert_close(actual[~padding], expected[~padding])
+
+
+@on_device()
 def test_other_libraries_ops_fall_back_too(plugin):
     kept = torch.arange(3.0)
 

@@ -198,7 +198,8 @@ at::Tensor Mirror::adopt(const at::Tensor& result) {
   }
   TORCH_CHECK_NOT_IMPLEMENTED(
       result.layout() == at::kStrided && !result.is_quantized() && !result.is_nested(),
-      "the npu device holds only dense tensors, but this op returns a ", result.toString());
+      "the npu device holds only dense tensors, but this op returns a ",
+      result.is_nested() ? "nested tensor" : result.toString());
   if (result._is_zerotensor()) return adopt(result.clone());
   const StoragePair& storage = pair_for_result(result);
   return tensor_like(result, storage.device, static_cast<int64_t>(storage.begin));

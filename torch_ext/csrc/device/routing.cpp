@@ -21,6 +21,9 @@ const std::set<std::string_view> kHostComposites{
     "aten::convolution_backward",
     "aten::_grid_sampler_2d_cpu_fallback",
     "aten::_grid_sampler_2d_cpu_fallback_backward",
+    "aten::choose_qparams_optimized",
+    "aten::_rowwise_prune",
+    "aten::_saturate_weight_to_fp16",
 };
 
 void count(Counter& calls, const c10::OperatorHandle& op, Route route) {

@@ -149,6 +149,10 @@ void install_tensor_kernels() {
   library.impl("_fused_sdp_choice", TORCH_FN(native::_fused_sdp_choice_cpp));
   native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(native::_fused_sdp_choice_cpp);
 
+  // Keeps nn.TransformerEncoder, its only caller, from turning padded batches into nested tensors.
+  library.impl("_nested_tensor_from_mask_left_aligned",
+               [](const at::Tensor&, const at::Tensor&) { return false; });
+
   // These also stand in for autograd, so that it and tensor subclasses see only what they call.
   for (auto* level : {&library, &kernels_for("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
     level->impl("_has_compatible_shallow_copy_type", TORCH_FN(may_swap_data));
