@@ -10,14 +10,18 @@ from . import _backend
 from ._C import Plugin, configure, plugin, reset_stats, stats
 from ._dump import dump
 from ._enable import enable_device
+from ._fused import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from ._local import eltwise, mx_dequantize, mx_matmul, mx_quantize
 
 __all__ = [
     "Plugin",
+    "all_gather_matmul",
     "configure",
     "dump",
     "eltwise",
     "enable_device",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
     "mx_dequantize",
     "mx_matmul",
     "mx_quantize",

@@ -102,7 +102,7 @@ at::Tensor as_rows(const at::Tensor& tensor) {
 
 Tensor rows_of(const at::Tensor& contiguous) {
   const auto sizes = contiguous.sizes();
-  return contiguous_tensor(contiguous.data_ptr(), to_dtype(contiguous.scalar_type()),
+  return contiguous_tensor(data_of(contiguous), to_dtype(contiguous.scalar_type()),
                            {c10::multiply_integers(sizes.begin(), sizes.end() - 1), sizes.back()});
 }
 
