@@ -27,7 +27,8 @@ dependencies:
   - ml_dtypes
   - ruff
   - mypy
-  - clang-tools
+  - clang-tools=22
+  - clang-22  # the built-in headers that clang-tidy needs
   # Benchmarks and examples
   - openmpi
   - mpi4py
