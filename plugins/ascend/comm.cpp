@@ -1,7 +1,7 @@
 // Makes, breaks and frees communicators.
 #include "plugins/ascend/comm.h"
 
-#include <cstring>
+#include <algorithm>
 #include <fstream>
 #include <map>
 #include <memory>
@@ -42,7 +42,7 @@ Value from_bytes(std::string_view bytes) {
     fail(ANYNPU_MISMATCH, "the ranks run different versions of the ascend plugin");
   }
   Value value;
-  std::memcpy(&value, bytes.data(), sizeof(Value));
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof(Value));
   return value;
 }
 
@@ -131,10 +131,7 @@ void destroy(anynpu_comm* comm) {
   Cleanup cleanup;
   std::optional<DeviceScope> scope;
   cleanup.run([&] { scope.emplace(device); });
-  if (!cleanup.run([&] { device.watch.drain(comm->health); })) {
-    device.watch.fail(comm->health, Error(ANYNPU_ABORTED, "the communicator was destroyed"));
-  }
-  cleanup.run([&] { device.watch.forget(comm->health); });
+  cleanup.run([&] { device.watch.close(comm->health); });
   cleanup.run([&] { call_hccl(cann().hccl.HcclCommDestroy, comm->handle); });
   const anynpu_comm* holder = comm;
   device.fused_comm.compare_exchange_strong(holder, nullptr);
@@ -156,6 +153,7 @@ void adopt(std::span<const HcclComm> handles, std::span<const int32_t> devices, 
       char name[COMM_NAME_MAX_LENGTH + 1] = {};
       call_hccl(cann().hccl.HcclGetCommName, handles[i], name);
       comms[i]->name = name;
+      comms[i]->device->watch.start_afresh();
     }
   } catch (...) {
     for (size_t i = 0; i < handles.size(); ++i) guarded<destroy>(std::exchange(comms[i], nullptr));

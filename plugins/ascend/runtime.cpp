@@ -133,8 +133,11 @@ void stream_wait_event(anynpu_stream* stream, anynpu_event* event) {
   const Mark mark = event->mark();
   if (mark.tick == 0) return;
   Watch& watch = Device::current().watch;
-  if (&watch == event->watch ? !watch.link(stream, mark) : event->watch->was_dropped(mark)) return;
-  call_acl(cann().acl.aclrtStreamWaitEvent, stream, event->handle);
+  if (&watch == event->watch) {
+    watch.block(stream, event->handle, mark);
+  } else if (!event->watch->was_dropped(mark)) {
+    call_acl(cann().acl.aclrtStreamWaitEvent, stream, event->handle);
+  }
 }
 
 void event_create(int32_t timing, anynpu_event** event) {
@@ -151,9 +154,10 @@ void event_destroy(anynpu_event* event) {
 }
 
 void event_record(anynpu_event* event, anynpu_stream* stream) {
-  const std::lock_guard lock(event->mutex);
+  const Mark mark = event->watch->mark(stream);
   call_acl(cann().acl.aclrtRecordEvent, event->handle, stream);
-  event->recorded = event->watch->mark(stream);
+  const std::lock_guard lock(event->mutex);
+  event->recorded = mark;
 }
 
 void event_query(anynpu_event* event, int32_t* done) {

@@ -29,23 +29,34 @@ bool is_complete(aclrtEvent event) {
   return status == ACL_EVENT_RECORDED_STATUS_COMPLETE;
 }
 
-void Watch::follow(Health& owner, std::string_view what, const anynpu_call& call) {
+aclrtEvent Watch::spare_event() {
   const std::lock_guard lock(mutex_);
+  aclrtEvent event = nullptr;
   if (spare_events_.empty()) {
-    aclrtEvent event = nullptr;
     call_acl(cann().acl.aclrtCreateEventExWithFlag, &event, kEventProgress);
-    spare_events_.push_back(event);
+  } else {
+    event = spare_events_.back();
+    spare_events_.pop_back();
   }
-  call_acl(cann().acl.aclrtRecordEvent, spare_events_.back(), call.stream);
+  return event;
+}
+
+void Watch::follow(Health& owner, std::string_view what, const anynpu_call& call) {
+  aclrtEvent done = spare_event();
+  const aclError code = cann().acl.aclrtRecordEvent(done, call.stream);
+  const std::lock_guard lock(mutex_);
+  if (code != ACL_SUCCESS) {
+    spare_events_.push_back(done);
+    throw acl_error("aclrtRecordEvent", code);
+  }
   const std::chrono::milliseconds timeout(std::min(call.timeout_ms, kLongestTimeoutMs));
   pending_.push_back({.owner = &owner,
                       .what = what,
                       .timeout_ms = call.timeout_ms,
                       .deadline = Clock::now() + timeout,
                       .stream = call.stream,
-                      .done = spare_events_.back(),
+                      .done = done,
                       .blocks = {{call.stream, ++ticks_}}});
-  spare_events_.pop_back();
   if (owner.failure) drop_work(owner, *owner.failure);  // aborted during the launch
   // Only from the front, so that a long queue costs each launch nothing.
   while (pending_.size() > 1 && retire(0)) {
@@ -121,22 +132,26 @@ void Watch::drop_work(Health& owner, const Error& error) {
     pending_.erase(work);
   }
   for (const auto& [stream, from] : blocked) {
-    Loss loss{.error = error, .from = from};
-    try {
-      if (cann().chip.aborts_streams) {
-        call_acl(cann().acl.aclrtStreamAbort, stream);
-        loss.dropped_until = ++ticks_;
-      }
-    } catch (const Error& further) {
-      loss.error = Error(error.status(), std::format("{}; then {}", error.what(), further.what()));
-    }
-    losses_.insert_or_assign(stream, loss);
+    empty(stream, {.error = error, .cause = &owner, .from = from});
   }
 }
 
-void Watch::drain(Health& owner) {
+void Watch::empty(aclrtStream stream, Loss loss) {
+  try {
+    if (cann().chip.aborts_streams) {
+      call_acl(cann().acl.aclrtStreamAbort, stream);
+      loss.dropped_until = ++ticks_;
+    }
+  } catch (const Error& further) {
+    loss.error =
+        Error(loss.error.status(), std::format("{}; then {}", loss.error.what(), further.what()));
+  }
+  losses_.insert_or_assign(stream, std::move(loss));
+}
+
+void Watch::drain(const Health& owner) {
   aclrtEvent next = nullptr;
-  const auto settled = [&] {
+  const auto settled = [&](bool /*waited*/) {
     retire_finished();
     const auto work = std::ranges::find(pending_, &owner, &Pending::owner);
     next = work != pending_.end() ? work->done : nullptr;
@@ -148,17 +163,24 @@ void Watch::drain(Health& owner) {
   } while (next != nullptr);
 }
 
-void Watch::forget(const Health& owner) {
-  const std::lock_guard lock(mutex_);
-  for (const Pending& work : pending_) {
-    if (work.owner == &owner) spare_events_.push_back(work.done);
-  }
-  std::erase_if(pending_, [&](const Pending& work) { return work.owner == &owner; });
+void Watch::close(Health& owner) {
+  const std::lock_guard alone(closing_);
   Cleanup cleanup;
+  cleanup.run([&] { drain(owner); });
+  const std::lock_guard lock(mutex_);
+  drop_work(owner, Error(ANYNPU_ABORTED, "the communicator was destroyed"));
+  for (auto& [stream, loss] : losses_) {
+    if (loss.cause == &owner) loss.cause = nullptr;
+  }
   for (aclrtEvent event : std::exchange(spare_events_, {})) {
     cleanup.run([&] { call_acl(cann().acl.aclrtDestroyEvent, event); });
   }
   cleanup.finish();
+}
+
+void Watch::start_afresh() {
+  const std::lock_guard lock(mutex_);
+  for (auto& [stream, loss] : losses_) loss.reported |= loss.cause == nullptr;
 }
 
 void Watch::forget(aclrtStream stream) {
@@ -170,32 +192,48 @@ void Watch::forget(aclrtStream stream) {
 bool Watch::has_pending_work() {
   const std::lock_guard lock(mutex_);
   retire_finished();
-  return !pending_.empty() || std::ranges::any_of(losses_, [](const auto& entry) {
-    return entry.second.dropped_until == 0;
-  });
+  return !pending_.empty() ||
+         std::ranges::any_of(losses_, [](const auto& entry) { return entry.second.is_stuck(); });
 }
 
+Watch::Loss* Watch::loss_of(aclrtStream stream) {
+  const auto found = losses_.find(stream);
+  if (found == losses_.end()) return nullptr;
+  if (found->second.is_stuck() && is_idle(stream)) found->second.dropped_until = ++ticks_;
+  return &found->second;
+}
+
+// Notes that the stream waits for the mark. False if that would never be reached.
 bool Watch::link(aclrtStream stream, const Mark& mark) {
-  const std::lock_guard lock(mutex_);
   const uint64_t now = ++ticks_;
   for (Pending& work : pending_) {
     const auto source = work.blocks.find(mark.stream);
     if (source != work.blocks.end() && source->second < mark.tick) work.blocks.emplace(stream, now);
   }
-  const auto found = losses_.find(mark.stream);
-  if (found == losses_.end()) return true;
-  if (found->second.dropped_until == 0 && is_idle(mark.stream)) {
-    found->second.dropped_until = now;
-  }
-  const Loss loss = found->second;
-  const bool is_dropped = mark.tick < loss.dropped_until;
-  if (mark.tick < loss.from || (!is_dropped && loss.dropped_until != 0)) return !is_dropped;
+  const Loss* loss = loss_of(mark.stream);
+  if (loss == nullptr) return true;
+  const bool is_dropped = mark.tick < loss->dropped_until;
+  if (mark.tick < loss->from || !(is_dropped || loss->is_stuck())) return !is_dropped;
   // The stream goes on without the results that it asked for, so it inherits the failure.
-  const Loss fresh{.error = loss.error, .from = now, .dropped_until = kNothingDropped};
+  const Loss fresh{.error = loss->error, .from = now, .dropped_until = kNothingDropped};
   Loss& inherited = losses_.try_emplace(stream, fresh).first->second;
-  inherited.error = loss.error;
+  inherited.error = loss->error;
+  inherited.cause = loss->cause;
   inherited.reported = false;
   return false;
+}
+
+void Watch::block(aclrtStream stream, aclrtEvent event, const Mark& mark) {
+  std::unique_lock lock(mutex_);
+  if (!link(stream, mark)) return;
+  lock.unlock();
+  call_acl(cann().acl.aclrtStreamWaitEvent, stream, event);
+  lock.lock();
+  // The record may have been dropped just before the wait was queued.
+  const auto loss = losses_.find(mark.stream);
+  if (loss != losses_.end() && mark.tick < loss->second.dropped_until) {
+    empty(stream, {.error = loss->second.error, .cause = loss->second.cause, .from = mark.tick});
+  }
 }
 
 bool Watch::was_dropped(const Mark& mark) {
@@ -204,10 +242,12 @@ bool Watch::was_dropped(const Mark& mark) {
   return loss != losses_.end() && mark.tick < loss->second.dropped_until;
 }
 
-void Watch::report(aclrtStream stream, Loss& loss) {
-  // Waiting for a stream that could not be emptied would last until HCCL's own timeout.
-  if (loss.dropped_until == 0 && is_idle(stream)) loss.dropped_until = ++ticks_;
-  if (!std::exchange(loss.reported, true) || loss.dropped_until == 0) throw Error(loss.error);
+// Later work finishes first, so that the caller may free its buffers. But waiting for a stream
+// that could not be emptied would last until HCCL's own timeout.
+void Watch::report(Loss& loss, bool waited) {
+  if (!loss.is_stuck() && (!waited || loss.reported)) return;
+  loss.reported = true;
+  throw Error(loss.error);
 }
 
 int32_t Watch::ms_to_deadline() const {
@@ -219,10 +259,10 @@ int32_t Watch::ms_to_deadline() const {
 
 // The runtime logs a snapshot at each timeout, so the wait is not cut into short slices.
 void Watch::wait(std::string_view name, const std::function<aclError(int32_t)>& synchronize,
-                 const std::function<bool()>& settled) {
+                 const std::function<bool(bool)>& settled) {
   for (;;) {
     std::unique_lock lock(mutex_);
-    if (settled()) return;
+    if (settled(false)) return;
     const int32_t limit = ms_to_deadline();
     lock.unlock();
     const aclError code = synchronize(limit);
@@ -237,59 +277,50 @@ void Watch::wait(std::string_view name, const std::function<aclError(int32_t)>& 
     lock.lock();
     // Work that failed may have been a collective, and one on another stream may have failed.
     const bool was_emptied = code == ACL_ERROR_RT_STREAM_ABORT;
-    while (failure && !was_emptied && !pending_.empty())
+    while (failure && !was_emptied && !pending_.empty()) {
       drop_work(*pending_.front().owner, *failure);
+    }
     retire_finished();
     // If we emptied the stream, our reason says more than the runtime's.
-    if (settled() && was_emptied) return;
+    if (settled(true) && was_emptied) return;
     if (failure) throw Error(*failure);
     return;
   }
 }
 
 void Watch::synchronize(aclrtStream stream) {
+  const auto settled = [&](bool waited) {
+    if (Loss* loss = loss_of(stream)) report(*loss, waited);
+    return false;
+  };
   const auto& function = cann().acl.aclrtSynchronizeStreamWithTimeout;
-  wait(
-      function.name(), [&](int32_t ms) { return function(stream, ms); },
-      [&] {
-        if (const auto loss = losses_.find(stream); loss != losses_.end()) {
-          report(stream, loss->second);
-        }
-        return false;
-      });
+  wait(function.name(), [&](int32_t ms) { return function(stream, ms); }, settled);
 }
 
 void Watch::synchronize(aclrtEvent event, const Mark& mark) {
+  const auto settled = [&](bool waited) {
+    Loss* loss = loss_of(mark.stream);
+    if (loss == nullptr) return false;
+    const bool is_dropped = mark.tick < loss->dropped_until;
+    if (loss->from < mark.tick) {
+      if (is_dropped) loss->reported = false;  // this record failed, however often one asks
+      report(*loss, waited || is_dropped);
+    }
+    return is_dropped;
+  };
   const auto& function = cann().acl.aclrtSynchronizeEventWithTimeout;
-  wait(
-      function.name(), [&](int32_t ms) { return function(event, ms); },
-      [&] {
-        const auto found = losses_.find(mark.stream);
-        if (found == losses_.end()) return false;
-        Loss& loss = found->second;
-        const bool is_dropped = mark.tick < loss.dropped_until;
-        if (loss.from < mark.tick) {
-          if (is_dropped) loss.reported = false;
-          report(mark.stream, loss);
-        }
-        return is_dropped;
-      });
+  wait(function.name(), [&](int32_t ms) { return function(event, ms); }, settled);
 }
 
 void Watch::synchronize_device() {
-  const auto& function = cann().acl.aclrtSynchronizeDeviceWithTimeout;
-  wait(function.name(), std::cref(function), [&] {
-    std::optional<Error> first;
-    for (auto& [stream, loss] : losses_) {
-      try {
-        report(stream, loss);
-      } catch (const Error& error) {
-        if (!first) first = error;
-      }
-    }
-    if (first) throw Error(*first);
+  const auto settled = [&](bool waited) {
+    Cleanup each;
+    for (const auto& [stream, loss] : losses_) each.run([&] { report(*loss_of(stream), waited); });
+    each.finish();
     return false;
-  });
+  };
+  const auto& function = cann().acl.aclrtSynchronizeDeviceWithTimeout;
+  wait(function.name(), std::cref(function), settled);
 }
 
 }  // namespace anynpu::ascend

@@ -33,7 +33,8 @@ struct Health {
 bool is_idle(aclrtStream stream);
 bool is_complete(aclrtEvent event);
 
-// One for each device, which must be current. Thread-safe.
+// One for each device, which must be current. Thread-safe. Nothing is queued under its lock,
+// because queueing blocks once a blocked stream is full.
 class Watch {
  public:
   // Follows the work that a communicator has just queued. `what` is a literal.
@@ -43,16 +44,18 @@ class Watch {
   void fail(Health& owner, const Error& error);
   // Fails the communicators whose work is overdue.
   void poll();
-  // Waits until the communicator's work has finished or failed.
-  void drain(Health& owner);
-  void forget(const Health& owner);
+  // Waits until the communicator's work has finished or failed, and forgets it.
+  void close(Health& owner);
+  // For a new communicator: failures of closed ones that nobody asked about are now old news.
+  void start_afresh();
   void forget(aclrtStream stream);
   [[nodiscard]] bool has_pending_work();
 
+  // Take it before the event is recorded.
   Mark mark(aclrtStream stream) { return {.stream = stream, .tick = ++ticks_}; }
-  // Notes that the stream waits for the mark. False if that would never be reached.
-  bool link(aclrtStream stream, const Mark& mark);
   [[nodiscard]] bool was_dropped(const Mark& mark);
+  // Makes the stream wait for the event, unless that would never end.
+  void block(aclrtStream stream, aclrtEvent event, const Mark& mark);
 
   // These end at the latest when a deadline passes.
   void synchronize(aclrtStream stream);
@@ -74,25 +77,34 @@ class Watch {
 
   // The work of a stream that failed with a communicator.
   struct Loss {
+    [[nodiscard]] bool is_stuck() const { return dropped_until == 0; }
+
     Error error;
-    uint64_t from = 0;           // the first tick that depended on the communicator
-    uint64_t dropped_until = 0;  // 0 if the chip could not empty the stream
+    const Health* cause = nullptr;  // null once it is closed
+    uint64_t from = 0;              // the first tick that depended on the communicator
+    uint64_t dropped_until = 0;     // 0 while the stream could not be emptied
     bool reported = false;
   };
 
-  // Repeats a synchronising call with the time to the next deadline. `settled` ends the wait early
-  // by throwing or by returning true.
+  aclrtEvent spare_event();
+  void drain(const Health& owner);
+  // Repeats a synchronising call with the time to the next deadline. `settled(waited)` runs under
+  // the lock, before and after, and ends the wait by throwing or by returning true.
   void wait(std::string_view name, const std::function<aclError(int32_t)>& synchronize,
-            const std::function<bool()>& settled);
+            const std::function<bool(bool)>& settled);
 
   // These need the lock.
   bool retire(size_t index);  // whether the work has finished or failed, and so left the list
   void retire_finished();
   void drop_work(Health& owner, const Error& error);
-  void report(aclrtStream stream, Loss& loss);
+  void empty(aclrtStream stream, Loss loss);
+  Loss* loss_of(aclrtStream stream);
+  bool link(aclrtStream stream, const Mark& mark);
   [[nodiscard]] int32_t ms_to_deadline() const;
+  static void report(Loss& loss, bool waited);
 
   std::atomic<uint64_t> ticks_ = 0;
+  std::mutex closing_;  // so that no close() destroys an event that another waits for
   std::mutex mutex_;
   std::deque<Pending> pending_;
   std::vector<aclrtEvent> spare_events_;

@@ -117,6 +117,18 @@ TEST_F(MissingPeer, AStreamThatCannotBeEmptiedIsNotWaitedFor) {
   }
 }
 
+TEST_F(MissingPeer, AFailureOutlivesItsCommunicatorUntilANewOneIsMade) {
+  const std::array stuck{call(), call()};
+  check(all_reduce(comm, stuck[0]));
+  check(runtime.stream_wait_event(stuck[1].stream, mark(stuck[0].stream)));
+  check(plugin.comm.abort(comm, "enough"));
+  destroy(comm);
+  EXPECT_EQ(runtime.stream_synchronize(stuck[0].stream), ANYNPU_ABORTED);
+  if (chip() == "910") return;  // its streams stay blocked for a while
+  comms(2);
+  EXPECT_EQ(runtime.device_synchronize(), ANYNPU_OK);
+}
+
 TEST_F(MissingPeer, ACommunicatorWhoseWorkIsDroppedFailsToo) {
   anynpu_comm* behind = comms(2)[0];
   anynpu_comm* idle = comms(2)[0];

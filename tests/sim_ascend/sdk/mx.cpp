@@ -107,8 +107,8 @@ int aclnnQuantMatmulV5GetWorkspaceSize(const void* x1, const void* x2, const voi
             "the bias must be float32 [n]");
     require_plain_float(y.type);
     return [=](AclStream& stream) {
-      std::vector<Tensor> t;
-      for (const View& operand : operands) t.push_back(operand.tensor());
+      std::array<Tensor, 5> t;
+      std::ranges::transform(operands, t.begin(), &View::tensor);
       const Matmul how{.addend = bias ? std::optional(bias->tensor()) : std::nullopt};
       stream.enqueue([=] {
         matmul(how, dequantised(t[0], t[1], !transpose_x1),
