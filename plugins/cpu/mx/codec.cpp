@@ -180,15 +180,16 @@ void decode_double(Blocks from, double* values, int64_t count) {
 }
 
 template <typename Format>
-void decode_bfloat16(Blocks from, int origin, uint16_t* values, int64_t count) {
-  decode<Format>(from.data, count,
-                 [&](Floats low, Floats high, int64_t block, int64_t at) HWY_ATTR {
-                   const int exponent = std::max(from.scales[block] - origin, kLowestExponent);
-                   const auto scale = hn::Set(kFloats, power_of_two(exponent + Format::kShortfall));
-                   hn::StoreU(hn::ConcatOdd(kHalves, hn::BitCast(kHalves, hn::Mul(high, scale)),
-                                            hn::BitCast(kHalves, hn::Mul(low, scale))),
-                              kHalves, values + at);
-                 });
+void decode_bfloat16(Blocks from, int origin, uint16_t* values, int64_t count, int64_t ahead) {
+  decode<Format>(
+      from.data, count, [&](Floats low, Floats high, int64_t block, int64_t at) HWY_ATTR {
+        __builtin_prefetch(from.data + ((block + ahead) * kBlockValues * Format::kBits / 8));
+        const int exponent = std::max(from.scales[block] - origin, kLowestExponent);
+        const auto scale = hn::Set(kFloats, power_of_two(exponent + Format::kShortfall));
+        hn::StoreU(hn::ConcatOdd(kHalves, hn::BitCast(kHalves, hn::Mul(high, scale)),
+                                 hn::BitCast(kHalves, hn::Mul(low, scale))),
+                   kHalves, values + at);
+      });
 }
 
 void encode_any(const float* values, const Blocks& to, int64_t count) {
@@ -203,8 +204,9 @@ void decode_double_any(const Blocks& from, double* values, int64_t count) {
   (from.is_fp4 ? decode_double<E2M1> : decode_double<E4M3>)(from, values, count);
 }
 
-void decode_bfloat16_any(const Blocks& from, int origin, uint16_t* values, int64_t count) {
-  (from.is_fp4 ? decode_bfloat16<E2M1> : decode_bfloat16<E4M3>)(from, origin, values, count);
+void decode_bfloat16_any(const Blocks& from, int origin, uint16_t* values, int64_t count,
+                         int64_t ahead) {
+  (from.is_fp4 ? decode_bfloat16<E2M1> : decode_bfloat16<E4M3>)(from, origin, values, count, ahead);
 }
 
 ByteRange find_range(const uint8_t* bytes, int64_t count) {
@@ -278,8 +280,9 @@ void decode_blocks(const Blocks& from, double* values, int64_t count) {
   HWY_DYNAMIC_DISPATCH(decode_double_any)(from, values, count);
 }
 
-void decode_relative(const Blocks& from, int origin, uint16_t* values, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(decode_bfloat16_any)(from, origin, values, count);
+void decode_relative(const Blocks& from, int origin, uint16_t* values, int64_t count,
+                     int64_t ahead) {
+  HWY_DYNAMIC_DISPATCH(decode_bfloat16_any)(from, origin, values, count, ahead);
 }
 
 ByteRange range_of(const uint8_t* bytes, int64_t count) {

@@ -14,7 +14,9 @@ void decode_blocks(const Blocks& from, float* values, int64_t count);
 // Exact for every scale.
 void decode_blocks(const Blocks& from, double* values, int64_t count);
 // To bfloat16, with the scales relative to `origin`. Exact within the range of relative exponents.
-void decode_relative(const Blocks& from, int origin, uint16_t* values, int64_t count);
+// The blocks that lie `ahead` further on are prefetched.
+void decode_relative(const Blocks& from, int origin, uint16_t* values, int64_t count,
+                     int64_t ahead);
 
 struct ByteRange {
   int lowest;

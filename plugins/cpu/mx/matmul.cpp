@@ -23,7 +23,6 @@ constexpr int64_t kTileRows = 512;
 constexpr int64_t kShallowTileRows = 128;
 constexpr int64_t kPadding = 2 * kColMultiple;  // of a tile's rows, for whole vectors
 constexpr int64_t kTileCols = 8 * kPadding;
-constexpr int64_t kDecodedBlocks = 32;  // of each row of a tile at a time
 constexpr int64_t kParallelProducts = 1 << 19;
 constexpr int kExponentSpan = kHighestExponent - kLowestExponent;
 
@@ -83,41 +82,56 @@ class Origins {
   bool suffice_ = true;
 };
 
-// Decodes a few blocks of every row at a time and multiplies them. T is bfloat16's bits or double.
+// How much of a tile is decoded at a time. The fewer rows a has, the more the time goes into
+// reading b, which then comes in long runs and in pieces that stay in the cache.
+struct DecodedExtent {
+  int64_t blocks;
+  int64_t cols;
+  int64_t values;
+
+  DecodedExtent(int64_t rows, int64_t all_cols, int64_t all_blocks)
+      : blocks(std::min(all_blocks, std::max<int64_t>(1024 / rows, 40))),
+        cols(std::min(all_cols,
+                      rows <= 12 ? round_up(ceil_div(512, blocks), 4) : round_up(rows, 64))),
+        values((rows + cols) * blocks * kBlockValues) {}
+};
+
+// T is double, or bfloat16's bits for values that are relative to the origins.
 template <typename T>
-void multiply_decoded(const MxRows& a, const MxRows& b, const Matrix& sums, T* scratch) {
+Matrix decode(const MxRows& from, int64_t row, int64_t rows, int64_t block, int64_t blocks, T* to) {
   constexpr bool kExact = std::is_same_v<T, double>;
-  for (int64_t first = 0; first < a.blocks; first += kDecodedBlocks) {
-    const int64_t count = std::min(kDecodedBlocks, a.blocks - first);
-    const auto decode = [&](const MxRows& rows, T* values) {
-      for (int64_t row = 0; row < rows.count; ++row) {
-        T* to = values + (row * count * kBlockValues);
-        if constexpr (kExact) {
-          decode_blocks(rows.at(row, first), to, count);
-        } else {
-          decode_relative(rows.at(row, first), rows.origins[row], to, count);
-        }
-      }
-      return dense_matrix(values, kExact ? ANYNPU_FLOAT64 : ANYNPU_BFLOAT16, rows.count,
-                          count * kBlockValues);
-    };
-    multiply({.x = decode(a, scratch),
-              .w = decode(b, scratch + (a.count * count * kBlockValues)).transposed(),
-              .y = sums,
-              .bias = first == 0 ? Matrix() : sums},
-             1);
+  const int64_t length = blocks * kBlockValues;
+  for (int64_t i = 0; i < rows; ++i) {
+    if constexpr (kExact) {
+      decode_blocks(from.at(row + i, block), to + (i * length), blocks);
+    } else {
+      decode_relative(from.at(row + i, block), from.origins[row + i], to + (i * length), blocks,
+                      from.blocks);
+    }
   }
+  return dense_matrix(to, kExact ? ANYNPU_FLOAT64 : ANYNPU_BFLOAT16, rows, length);
 }
 
-int64_t decoded_values(int64_t rows, int64_t blocks) {
-  return rows * std::min(blocks, kDecodedBlocks) * kBlockValues;
+template <typename T>
+void multiply_decoded(const MxRows& a, const MxRows& b, const DecodedExtent& extent,
+                      const Matrix& sums, T* scratch) {
+  for (int64_t block = 0; block < a.blocks; block += extent.blocks) {
+    const int64_t blocks = std::min(extent.blocks, a.blocks - block);
+    const Matrix x = decode(a, 0, a.count, block, blocks, scratch);
+    for (int64_t col = 0; col < b.count; col += extent.cols) {
+      const Matrix y = sums.block(0, col, a.count, std::min(extent.cols, b.count - col));
+      const Matrix w = decode(b, col, y.cols, block, blocks, scratch + (x.rows * x.cols));
+      multiply({.x = x, .w = w.transposed(), .y = y, .bias = block == 0 ? Matrix() : y}, 1);
+    }
+  }
 }
 
 // For scales so far apart that only float64 holds their products.
 void multiply_exactly(const MxRows& a, const MxRows& b, const float* bias, const Matrix& y) {
-  std::vector<double> scratch(decoded_values(a.count + b.count, a.blocks));
+  const DecodedExtent extent(a.count, b.count, a.blocks);
+  std::vector<double> scratch(extent.values);
   std::vector<double> sums(a.count * b.count);
-  multiply_decoded(a, b, dense_matrix(sums.data(), ANYNPU_FLOAT64, a.count, b.count),
+  multiply_decoded(a, b, extent, dense_matrix(sums.data(), ANYNPU_FLOAT64, a.count, b.count),
                    scratch.data());
   for (int64_t row = 0; row < a.count; ++row) {
     double* values = &sums[row * b.count];
@@ -131,22 +145,18 @@ struct Scratch {
   float* sums;
   int64_t row_stride;
   void* operands;
+  DecodedExtent decoded;
 };
 
 void multiply_tile(MxRows a, MxRows b, const float* bias, const Matrix& y, const Scratch& scratch) {
-  if (a.blocks == 0) {
-    for (int64_t row = 0; row < a.count; ++row) {
-      convert(bias, ANYNPU_FLOAT32, y.at(row, 0), y.dtype, b.count);
-    }
-    return;
-  }
   const Origins a_origins(a);
   const Origins b_origins(b);
   if (!a_origins.suffice() || !b_origins.suffice()) return multiply_exactly(a, b, bias, y);
   if (a.first.is_fp4 && b.first.is_fp4) {
     multiply_int8(a, b, scratch.sums, scratch.row_stride, scratch.operands);
   } else {
-    multiply_decoded(a, b, {scratch.sums, ANYNPU_FLOAT32, a.count, b.count, scratch.row_stride},
+    multiply_decoded(a, b, scratch.decoded,
+                     {scratch.sums, ANYNPU_FLOAT32, a.count, b.count, scratch.row_stride},
                      static_cast<uint16_t*>(scratch.operands));
   }
   for (int64_t row = 0; row < a.count; ++row) {
@@ -170,6 +180,14 @@ void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
   const MxRows b{{op.inputs[2], op.inputs[3]}, y.cols, blocks};
   const auto* bias = bias_of(op) != nullptr ? static_cast<float*>(bias_of(op)->data) : nullptr;
 
+  if (blocks == 0) {
+    const std::vector<float> zeros(y.cols);
+    for (int64_t row = 0; row < y.rows; ++row) {
+      convert(bias != nullptr ? bias : zeros.data(), ANYNPU_FLOAT32, y.at(row, 0), y.dtype, y.cols);
+    }
+    return;
+  }
+
   const int64_t products = std::max<int64_t>(y.rows, 4) * y.cols * blocks * kBlockValues;
   const int threads = products < kParallelProducts ? 1 : call.threads;
   // Equal tiles, in a number that the threads share evenly where the shape allows.
@@ -186,9 +204,9 @@ void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
   // An odd number of cache lines, so that the rows of the sums use all cache sets.
   const int64_t row_stride = round_up(width, 32) + 16;
   const size_t sum_bytes = height * row_stride * sizeof(float);
-  const size_t operand_bytes = a.first.is_fp4 && b.first.is_fp4
-                                   ? int8_scratch_bytes(height, blocks)
-                                   : decoded_values(height + width, blocks) * sizeof(uint16_t);
+  const DecodedExtent decoded(height, width, blocks);
+  const size_t operand_bytes = a.first.is_fp4 && b.first.is_fp4 ? int8_scratch_bytes(height, blocks)
+                                                                : decoded.values * sizeof(uint16_t);
   const int64_t workers = std::min<int64_t>(threads, tiles);
   auto* memory =
       static_cast<std::byte*>(support::workspace(call, workers * (sum_bytes + operand_bytes)));
@@ -196,7 +214,7 @@ void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
   std::atomic<int64_t> next = 0;
   parallel_ranges(workers, threads, [&](int64_t worker, int64_t /*end*/, int /*thread*/) {
     std::byte* own = memory + (worker * (sum_bytes + operand_bytes));
-    const Scratch scratch{reinterpret_cast<float*>(own), row_stride, own + sum_bytes};
+    const Scratch scratch{reinterpret_cast<float*>(own), row_stride, own + sum_bytes, decoded};
     for (int64_t tile = next++; tile < tiles; tile = next++) {
       const int64_t row = tile % row_tiles * height;
       const int64_t col = tile / row_tiles * width;
