@@ -67,7 +67,7 @@ at::Tensor eltwise(at::TensorList xs, std::string_view mode, Coefficients coeffs
   const auto view = [&](const at::Tensor& x) {
     if (!is_flat) return view_in_order_of(y, x);
     const at::Tensor& dense = is_like_y(x) ? x : copies.emplace_back(at::empty_like(y).copy_(x));
-    return contiguous_tensor(dense.data_ptr(), to_dtype(y.scalar_type()), {y.numel()});
+    return contiguous_tensor(data_of(dense), to_dtype(y.scalar_type()), {y.numel()});
   };
   c10::SmallVector<Tensor, 8> inputs;
   for (const at::Tensor& x : xs) inputs.push_back(view(x));
