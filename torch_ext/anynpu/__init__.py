@@ -3,6 +3,9 @@
 Importing this package registers the ops in torch.ops.npu and the backend "anynpu".
 """
 
+import importlib
+from types import ModuleType
+
 from . import _torch_version  # noqa: F401 - must pass before the native libraries load
 
 # isort: split
@@ -31,3 +34,10 @@ __all__ = [
 ]
 
 _backend.register()
+
+
+def __getattr__(name: str) -> ModuleType:
+    # anynpu.nn imports DTensor, which takes long.
+    if name == "nn":
+        return importlib.import_module(".nn", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
