@@ -4,6 +4,7 @@
 #include "anynpu/plugin_support.h"
 #include "plugins/cpu/comm/table.h"
 #include "plugins/cpu/elementwise/elementwise.h"
+#include "plugins/cpu/fused/fused.h"
 #include "plugins/cpu/gemm/gemm.h"
 #include "plugins/cpu/mx/mx.h"
 #include "plugins/cpu/runtime.h"
@@ -27,7 +28,12 @@ Kernel kernel_for(anynpu_op_kind kind) {
     case ANYNPU_OP_MX_MATMUL:
       return {mx, supports_mx};
     case ANYNPU_OP_MATMUL:
-      return {matmul, supports_matmul};
+      return {matmul};
+    case ANYNPU_OP_MATMUL_ALL_REDUCE:
+    case ANYNPU_OP_MATMUL_REDUCE_SCATTER:
+      return {matmul_reduce};
+    case ANYNPU_OP_ALL_GATHER_MATMUL:
+      return {all_gather_matmul};
     default:
       return {};
   }
@@ -54,6 +60,7 @@ const char* describe() { return ""; }
 constexpr auto kOptions = std::to_array<anynpu_option>({
     {"devices", ANYNPU_OPTION_INTEGER},
     {"host_id", ANYNPU_OPTION_TEXT},
+    {"onednn", ANYNPU_OPTION_BOOL},
 });
 
 constexpr anynpu_ops_table kOps{

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "anynpu/plugin.h"
+#include "plugins/cpu/elementwise/move.h"
 
 namespace anynpu::cpu {
 
@@ -49,8 +50,25 @@ constexpr anynpu_dtype sum_dtype(anynpu_dtype dtype) {
   return dtype == ANYNPU_FLOAT64 ? ANYNPU_FLOAT64 : ANYNPU_FLOAT32;
 }
 
+// Copies the matrix, keeping its dtype, to dense rows.
+inline void gather(const Matrix& from, void* to) {
+  if (from.rows == 0 || from.cols == 0) return;
+  move_plane({from.data, from.row_stride, from.col_stride}, {to, from.cols}, from.rows, from.cols,
+             from.element_bytes());
+}
+
+// Products are split between columns at multiples of this.
+inline constexpr int64_t kColumnStep = 64;
+
+// A copy of w in the layout that the kernels read, from pack_weights().
+struct PackedWeights {
+  std::byte* data = nullptr;
+  int64_t column_bytes = 0;
+};
+
 // y = alpha * x @ w + beta * bias, rounded once. x and w share a dtype, and y has that or
-// sum_dtype() of it, with a column stride of 1. The bias has y's shape, or null data; it may be y.
+// sum_dtype() of it, with a column stride of 1. The bias has y's shape and either dtype, or null
+// data; it may be y.
 struct Product {
   Matrix x;
   Matrix w;
@@ -58,6 +76,18 @@ struct Product {
   Matrix bias;
   double alpha = 1;
   double beta = 1;
+  PackedWeights packed;  // optional
+
+  // The product that gives this block of y. With packed weights, kColumnStep divides `col`.
+  [[nodiscard]] Product block(int64_t row, int64_t col, int64_t height, int64_t width) const {
+    return {x.block(row, 0, height, x.cols),
+            w.block(0, col, w.rows, width),
+            y.block(row, col, height, width),
+            bias.block(row, col, height, width),
+            alpha,
+            beta,
+            {packed.data + (col * packed.column_bytes), packed.column_bytes}};
+  }
 };
 
 }  // namespace anynpu::cpu
