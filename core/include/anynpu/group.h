@@ -43,7 +43,8 @@ struct GroupOptions {
   std::shared_ptr<Group> host_group;
 };
 
-// Gets the sender or receiver, or the failure. Runs once, on any thread, and must not block.
+// Gets the sender or receiver, or the failure. Runs once, on any thread, and must neither block
+// nor destroy the group.
 using MessageDone = std::function<void(int peer, std::exception_ptr error)>;
 
 // All ranks call run() in the same order, one call at a time. The other methods are thread-safe.

@@ -1,39 +1,54 @@
 // Carries bytes of host memory between the ranks of one group. Islands are joined by one.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
 namespace anynpu {
 
-// Thread-safe. Messages between two ranks on one channel match in order, and advance by themselves
-// once both ends have started them. There are no deadlines: the group keeps those. Destroying the
-// transport, after all its requests, ends its connections.
+// Thread-safe. Messages between two ranks on one channel match in order. They move only once both
+// ends have started them, and then by themselves. There are no deadlines: the group keeps those.
 class Transport {
  public:
-  // Destroying an unfinished request releases its buffer and spoils the connection.
+  // Destroying an unfinished request releases its buffer and may spoil the connection.
   class Request {
    public:
     virtual ~Request() = default;
     // Blocks until the buffer is free (true) or wake() is called (false, and it may be called
-    // again). May throw once the connection has ended, but need not notice that.
+    // again). May throw if the connection ends first, but need not notice that.
     virtual bool wait() = 0;
     // Ends the wait() that another thread is in, or else the next one.
     virtual void wake() = 0;
   };
 
-  static constexpr int kAnyPeer = -1;
+  static constexpr int kChannels = 1 << 30;
+  static constexpr size_t kMaxFarewellBytes = 2000;
 
   virtual ~Transport() = default;
 
-  // Neither waits for the peer; both throw if the connection has ended. Buffers are not empty, and
-  // channels not negative. A message may be shorter than the buffer that takes it, never longer.
+  // Neither waits for the peer; both throw if the connection has ended. Buffers are not empty. A
+  // message may be shorter than the buffer that takes it, never longer.
   virtual std::unique_ptr<Request> send(int peer, int channel, std::span<const std::byte> data) = 0;
   virtual std::unique_ptr<Request> receive(int peer, int channel, std::span<std::byte> data) = 0;
 
-  // False once the peer has destroyed its transport or died. Does not block.
-  virtual bool is_connected(int peer) = 0;
+  // Sets a number that peers can read whatever this rank's threads are doing.
+  virtual void set_mark(uint64_t mark) = 0;
+  // The marks of the ranks that answer within `limit`. Called at most once.
+  virtual std::vector<std::optional<uint64_t>> read_marks(std::chrono::milliseconds limit) = 0;
+
+  // Tells all peers why this rank is going, without waiting. Called once.
+  virtual void say_farewell(std::string_view words) = 0;
+  // The peer's farewell; an empty one if its connection has ended without. Does not block.
+  virtual std::optional<std::string> farewell_of(int peer) = 0;
+  // Gives what has been sent at most `linger` to arrive, then ends all connections.
+  virtual void close(std::chrono::milliseconds linger) = 0;
 };
 
 }  // namespace anynpu

@@ -44,7 +44,8 @@ Context CheckedGroup::checked_context(const Context& context) const {
   }
   throw_if_broken();
   Context filled = context;
-  if (filled.timeout <= Milliseconds(0)) filled.timeout = timeout_;
+  filled.timeout =
+      std::min(context.timeout > Milliseconds(0) ? context.timeout : timeout_, kLongestTimeout);
   return filled;
 }
 
@@ -146,7 +147,7 @@ void CheckedGroup::post(const Message& message, const Context& given, MessageDon
     done(peer, error ? log->explain(error) : nullptr);
   };
   counter_for(message).add(breaking_on_failure(
-      context, [&] { return engine_->post(message, context, std::move(explained), nullptr); }));
+      context, [&] { return engine_->post(message, context, std::move(explained)); }));
 }
 
 void CheckedGroup::progress(const std::function<bool()>& finished, Milliseconds at_most) {

@@ -7,6 +7,7 @@
 
 #include "anynpu/group.h"
 #include "group/checked_group.h"
+#include "group/islands/island_engine.h"
 #include "group/plugin_engine.h"
 #include "group/staged_engine.h"
 
@@ -97,7 +98,7 @@ uint64_t random_id() {
 bool is_host(const Plugin& plugin) { return &plugin == &host_plugin(); }
 
 Context host_context(Milliseconds timeout) {
-  return {.plugin = &host_plugin(), .timeout = timeout};
+  return {.plugin = &host_plugin(), .timeout = std::min(timeout, kLongestTimeout)};
 }
 
 std::vector<int> first_ranks(int size) {
@@ -153,7 +154,17 @@ Built build_on_host(const Place& place, GroupOptions options) {
   if (is_one_island(islands)) {
     return {make_plugin_engine(plugin, place, options, "host/", nullptr), islands};
   }
-  fail(ANYNPU_UNSUPPORTED, "the ranks are on several hosts");
+  if (!options.connect) {
+    fail(ANYNPU_UNSUPPORTED, "the ranks are on several hosts, but the group has no transport");
+  }
+  Layout layout(place.rank, islands);
+  Place at_home{.rank = layout.seat_of(place.rank)};
+  for (const int mate : layout.mates()) at_home.labels.push_back(place.labels[mate]);
+  auto local = make_plugin_engine(plugin, at_home, options,
+                                  std::format("host/{}/", islands[place.rank]), nullptr);
+  return {
+      std::make_shared<IslandEngine>(place, std::move(layout), std::move(local), options.connect()),
+      islands};
 }
 
 // Ranks whose identities are equal can share a communicator, and route calls alike.

@@ -18,6 +18,8 @@ namespace anynpu::group {
 // For a receive that also waits elsewhere; as anynpu_completion's `claim`.
 using Claim = std::function<bool()>;
 
+// Longer ones would overflow a deadline.
+inline constexpr Milliseconds kLongestTimeout = std::chrono::years(100);
 // How often a long wait looks for Ctrl-C.
 inline constexpr Milliseconds kPollInterval{100};
 // Throws ANYNPU_INTERRUPTED after Ctrl-C.
@@ -43,8 +45,7 @@ class Engine {
 
   [[nodiscard]] virtual bool is_stream_ordered(const Message& /*message*/) const { return false; }
   virtual void transfer(std::span<const Message> messages, const Context& context);
-  virtual Route post(const Message& message, const Context& context, MessageDone done,
-                     Claim claim) = 0;
+  virtual Route post(const Message& message, const Context& context, MessageDone done) = 0;
   virtual void progress(const std::function<bool()>& finished, Milliseconds at_most) = 0;
 
   virtual void abort(const std::string& reason) noexcept = 0;

@@ -191,9 +191,14 @@ void PluginEngine::launch_transfer(std::span<const Message> messages, const Cont
   plugin_.check(plugin_.comm.transfer(comm_.get(), messages.data(), messages.size(), &call));
 }
 
-Route PluginEngine::post(const Message& message, const Context& context, MessageDone done,
-                         Claim claim) {
-  if (!posts_natively()) return staged().post(message, context, std::move(done), std::move(claim));
+Route PluginEngine::post(const Message& message, const Context& context, MessageDone done) {
+  if (!posts_natively()) return staged().post(message, context, std::move(done));
+  post_natively(message, context, std::move(done), nullptr);
+  return Route::kNative;
+}
+
+void PluginEngine::post_natively(const Message& message, const Context& context, MessageDone done,
+                                 Claim claim) {
   auto* posted = new Posted{std::move(done), std::move(claim)};
   const anynpu_completion completion{
       .user = posted, .done = Posted::finish, .claim = posted->claim ? Posted::try_claim : nullptr};
@@ -203,7 +208,6 @@ Route PluginEngine::post(const Message& message, const Context& context, Message
     delete posted;
     plugin_.raise(status);
   }
-  return Route::kNative;
 }
 
 void PluginEngine::progress(const std::function<bool()>& finished, Milliseconds at_most) {

@@ -31,8 +31,9 @@ class PluginEngine final : public Engine {
 
   [[nodiscard]] bool is_stream_ordered(const Message& message) const override;
   void transfer(std::span<const Message> messages, const Context& context) override;
-  Route post(const Message& message, const Context& context, MessageDone done,
-             Claim claim) override;
+  Route post(const Message& message, const Context& context, MessageDone done) override;
+  // Only for a plugin that has post().
+  void post_natively(const Message& message, const Context& context, MessageDone done, Claim claim);
   void progress(const std::function<bool()>& finished, Milliseconds at_most) override;
 
   void abort(const std::string& reason) noexcept override;

@@ -36,7 +36,7 @@ std::string describe_collective(const Signature& signature, const Place& place) 
     text += std::format("{}{} asked for {}", text.empty() ? "" : "; ", name_ranks(ranks, place),
                         request);
   }
-  fail(ANYNPU_MISMATCH, "ranks disagree: {}", text);
+  fail(ANYNPU_MISMATCH, "the ranks disagree: {}", text);
 }
 
 }  // namespace
@@ -155,10 +155,11 @@ void fail_lengths(const Collective& c, std::span<const int64_t> all_lengths, con
         std::format("{} in parts of [{}]", name_of(c.kind), join(row(from).first(size))));
     for (size_t to = 0; to < size && is_pairwise(c.kind); ++to) {
       if (row(from)[to] == row(to)[size + from]) continue;
-      fail(ANYNPU_MISMATCH,
-           "ranks disagree: in {0}, rank {1} sends {2}[{3}] to rank {4}, which expects {2}[{5}]",
-           name_of(c.kind), place.labels[from], name_of(c.dtype), row(from)[to], place.labels[to],
-           row(to)[size + from]);
+      fail(
+          ANYNPU_MISMATCH,
+          "the ranks disagree: in {0}, rank {1} sends {2}[{3}] to rank {4}, which expects {2}[{5}]",
+          name_of(c.kind), place.labels[from], name_of(c.dtype), row(from)[to], place.labels[to],
+          row(to)[size + from]);
     }
   }
   fail_with_requests(requests, place);

@@ -53,10 +53,9 @@ Route StagedEngine::run(const Op& op, const Context& context) {
   return fused_.run(op, agree_on_fused(op, false, *host_, context), context);
 }
 
-Route StagedEngine::post(const Message& message, const Context& context, MessageDone done,
-                         Claim claim) {
+Route StagedEngine::post(const Message& message, const Context& context, MessageDone done) {
   if (context.plugin->has(ANYNPU_HOST_MEMORY)) {
-    host_->post(message, context.on_host(), std::move(done), std::move(claim));
+    host_->post(message, context.on_host(), std::move(done));
     return Route::kHost;
   }
   std::call_once(delivery_made_,
@@ -79,7 +78,7 @@ Route StagedEngine::post(const Message& message, const Context& context, Message
     }
     done(peer, error);
   };
-  host_->post(staged, context.on_host(), std::move(deliver), std::move(claim));
+  host_->post(staged, context.on_host(), std::move(deliver));
   return Route::kHost;
 }
 

@@ -19,8 +19,7 @@ class StagedEngine final : public Engine {
 
   Route run(const Collective& collective, const Context& context) override;
   Route run(const Op& op, const Context& context) override;
-  Route post(const Message& message, const Context& context, MessageDone done,
-             Claim claim) override;
+  Route post(const Message& message, const Context& context, MessageDone done) override;
   void progress(const std::function<bool()>& finished, Milliseconds at_most) override {
     host_->progress(finished, at_most);
   }

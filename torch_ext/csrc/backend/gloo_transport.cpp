@@ -1,79 +1,180 @@
+// Gloo offers sends, receives and blocking waits. The rest is built on three of its habits: a
+// started message moves on Gloo's own thread, a connection that ends fails its pending receives,
+// and a wait that times out ends all connections.
 #include "backend/gloo_transport.h"
 
 #include <ATen/ops/from_blob.h>
 
-#include <limits>
+#include <atomic>
 #include <mutex>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <utility>
 #include <vector>
 
+#include "backend/gloo_sockets.h"
+
 namespace anynpu::torch_ext {
 namespace {
 
-// A timeout in Gloo closes all connections, so it must never come.
-constexpr std::chrono::milliseconds kForever = std::chrono::years(100);
-// Nothing is ever sent on it.
-constexpr int kSilentChannel = std::numeric_limits<int>::max();
+using std::chrono::milliseconds;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+constexpr milliseconds kForever = std::chrono::years(100);
+constexpr milliseconds kRestOfFarewell{1000};
+constexpr uint64_t kNoMark = UINT64_MAX;
+
+enum OwnChannel : int { kFarewell = Transport::kChannels, kMark, kEcho, kSilent };
 
 class GlooRequest final : public Transport::Request {
  public:
-  explicit GlooRequest(c10::intrusive_ptr<c10d::Work> work) : work_(std::move(work)) {}
+  explicit GlooRequest(WorkPtr work) : work_(std::move(work)) {}
 
   bool wait() override { return work_->wait(kForever); }
   void wake() override { work_->abort(); }
 
  private:
-  c10::intrusive_ptr<c10d::Work> work_;
+  WorkPtr work_;
 };
 
-std::vector<at::Tensor> as_tensors(std::span<const std::byte> data) {
-  return {at::from_blob(const_cast<std::byte*>(data.data()), {static_cast<int64_t>(data.size())},
-                        at::kByte)};
+std::vector<at::Tensor> as_tensors(const void* data, size_t bytes) {
+  return {at::from_blob(const_cast<void*>(data), {static_cast<int64_t>(bytes)}, at::kByte)};
+}
+
+// For a step that a peer's departure makes pointless.
+template <typename Body>
+bool unless_gone(const Body& body) {
+  try {
+    body();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 class GlooTransport final : public Transport {
  public:
-  explicit GlooTransport(c10::intrusive_ptr<c10d::Backend> gloo)
-      : gloo_(std::move(gloo)), probes_(gloo_->getSize()) {}
+  explicit GlooTransport(const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo)
+      : gloo_(make_gloo()), peers_(gloo_->getSize()) {
+    // These two sends stay pending until the peer asks, which then needs no thread of ours.
+    for_each_peer([&](int rank, Peer& peer) {
+      peer.listening = start_receive(rank, kFarewell, &peer.farewell, sizeof(Farewell));
+      peer.pending.push_back(start_send(rank, kMark, &mark_, sizeof(mark_)));
+      peer.pending.push_back(start_send(rank, kEcho, &mark_, sizeof(mark_)));
+    });
+    sockets_.close_in_children();
+  }
 
   std::unique_ptr<Request> send(int peer, int channel, std::span<const std::byte> data) override {
-    auto tensors = as_tensors(data);
-    return std::make_unique<GlooRequest>(gloo_->send(tensors, peer, channel));
+    return std::make_unique<GlooRequest>(start_send(peer, channel, data.data(), data.size()));
   }
-
   std::unique_ptr<Request> receive(int peer, int channel, std::span<std::byte> data) override {
-    auto tensors = as_tensors(data);
-    return std::make_unique<GlooRequest>(peer == kAnyPeer ? gloo_->recvAnysource(tensors, channel)
-                                                          : gloo_->recv(tensors, peer, channel));
+    return std::make_unique<GlooRequest>(start_receive(peer, channel, data.data(), data.size()));
   }
 
-  // Gloo has no such query, but it fails the pending receives of a connection that ends.
-  bool is_connected(int peer) override {
-    const std::lock_guard lock(probe_mutex_);
-    try {
-      auto& probe = probes_[peer];
-      if (!probe) probe = receive(peer, kSilentChannel, {&probe_byte_, 1});
-      probe->wake();
-      probe->wait();
-      return true;
-    } catch (const std::exception&) {
-      return false;
+  void set_mark(uint64_t mark) override { mark_.store(mark, std::memory_order_relaxed); }
+
+  std::vector<std::optional<uint64_t>> read_marks(milliseconds limit) override {
+    for_each_peer([&](int rank, Peer& peer) {
+      peer.pending.push_back(start_receive(rank, kMark, &peer.mark, sizeof(peer.mark)));
+    });
+    std::this_thread::sleep_for(limit);
+    std::vector<std::optional<uint64_t>> marks(peers_.size());
+    marks[gloo_->getRank()] = mark_;
+    for_each_peer([&](int rank, const Peer& peer) {
+      if (peer.mark != kNoMark) marks[rank] = peer.mark;
+    });
+    return marks;
+  }
+
+  void say_farewell(std::string_view words) override {
+    farewell_.length = words.copy(farewell_.words.data(), farewell_.words.size());
+    for_each_peer([&](int rank, Peer& peer) {
+      peer.pending.push_back(start_send(rank, kFarewell, &farewell_, sizeof(farewell_)));
+    });
+  }
+
+  std::optional<std::string> farewell_of(int rank) override {
+    const std::lock_guard lock(mutex_);
+    Peer& peer = peers_[rank];
+    if (peer.words) return peer.words;
+    const bool connected = peer.listening && unless_gone([&] {
+                             if (peer.farewell.length == 0) {
+                               peer.listening->abort();  // so that the wait only looks for an error
+                               peer.listening->wait(kForever);
+                             } else {
+                               peer.listening->wait(kRestOfFarewell);
+                               peer.words.emplace(peer.farewell.words.data(), peer.farewell.length);
+                             }
+                           });
+    if (!connected) peer.words.emplace();
+    return peer.words;
+  }
+
+  // A peer echoes only after it has read all that we wrote before. Closing a socket earlier could
+  // drop data that the kernel has yet to send.
+  void close(milliseconds linger) override {
+    const auto deadline = std::chrono::steady_clock::now() + linger;
+    const auto wait_for = [&](const WorkPtr& work, milliseconds limit) {
+      unless_gone([&] { work->wait(std::max(limit, milliseconds(1))); });
+    };
+    std::vector<WorkPtr> echoes;
+    for_each_peer([&](int rank, Peer& peer) {
+      echoes.push_back(start_receive(rank, kEcho, &peer.echo, sizeof(peer.echo)));
+    });
+    for (const WorkPtr& echo : echoes) {
+      wait_for(echo, std::chrono::ceil<milliseconds>(deadline - std::chrono::steady_clock::now()));
     }
+    char nothing = 0;
+    auto tensors = as_tensors(&nothing, 1);
+    wait_for(gloo_->recvAnysource(tensors, kSilent), milliseconds(0));
   }
 
  private:
+  // Gloo can't be asked whether a receive has finished, but the atomics show when data arrives.
+  struct Farewell {
+    std::atomic<size_t> length = 0;
+    std::array<char, kMaxFarewellBytes> words{};
+  };
+  struct Peer {
+    Farewell farewell;
+    std::atomic<uint64_t> mark = kNoMark;
+    uint64_t echo = 0;
+    std::optional<std::string> words;
+    WorkPtr listening;
+    std::vector<WorkPtr> pending;
+  };
+
+  WorkPtr start_send(int peer, int channel, const void* data, size_t bytes) {
+    auto tensors = as_tensors(data, bytes);
+    return gloo_->send(tensors, peer, channel);
+  }
+  WorkPtr start_receive(int peer, int channel, void* data, size_t bytes) {
+    auto tensors = as_tensors(data, bytes);
+    return gloo_->recv(tensors, peer, channel);
+  }
+
+  template <typename Body>
+  void for_each_peer(const Body& body) {
+    const std::lock_guard lock(mutex_);
+    for (int rank = 0; rank < gloo_->getSize(); ++rank) {
+      if (rank != gloo_->getRank()) unless_gone([&] { body(rank, peers_[rank]); });
+    }
+  }
+
+  GlooSockets sockets_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  std::mutex probe_mutex_;
-  std::byte probe_byte_{};
-  std::vector<std::unique_ptr<Request>> probes_;
+  std::atomic<uint64_t> mark_ = 0;
+  Farewell farewell_;
+  std::mutex mutex_;
+  std::vector<Peer> peers_;
 };
 
 }  // namespace
 
 std::shared_ptr<Transport> connect_gloo(
     const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo) {
-  return std::make_shared<GlooTransport>(make_gloo());
+  return std::make_shared<GlooTransport>(make_gloo);
 }
 
 }  // namespace anynpu::torch_ext

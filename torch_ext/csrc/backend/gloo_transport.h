@@ -14,8 +14,8 @@ class Backend;
 
 namespace anynpu::torch_ext {
 
-// Calls `make_gloo` once, for a new ProcessGroupGloo over all the group's ranks. The transport must
-// be its only owner: peers learn that this rank has left when it is destroyed.
+// Calls `make_gloo` once, for a new ProcessGroupGloo over all the group's ranks that nothing else
+// uses.
 std::shared_ptr<Transport> connect_gloo(
     const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo);
 

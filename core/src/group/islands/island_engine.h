@@ -1,0 +1,46 @@
+// Ranks on the host plugin that form several islands.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "group/fused.h"
+#include "group/islands/mail.h"
+#include "group/islands/meeting.h"
+#include "group/plugin_engine.h"
+
+namespace anynpu::group {
+
+class IslandEngine final : public Engine {
+ public:
+  // `local` joins the ranks of this rank's island.
+  IslandEngine(Place place, Layout layout, std::shared_ptr<PluginEngine> local,
+               std::shared_ptr<Transport> transport);
+  ~IslandEngine() override;
+
+  Route run(const Collective& collective, const Context& context) override;
+  Route run(const Op& op, const Context& context) override;
+  std::vector<Signature> agree(const Signature& mine, const Context& context) override;
+
+  Route post(const Message& message, const Context& context, MessageDone done) override;
+  void progress(const std::function<bool()>& finished, Milliseconds at_most) override;
+
+  void abort(const std::string& reason) noexcept override;
+  void check_health() override;
+
+ private:
+  template <typename Body>
+  void call(const Context& context, const Body& body);
+  void post_locally(Message message, const Context& context, MessageDone done, Claim claim);
+  void receive_from_any(const Message& message, const Context& context, MessageDone done);
+
+  Layout layout_;
+  Link link_;
+  Meeting meeting_;
+  Mail mail_;
+  FusedComposer fused_{*this};
+  std::atomic<size_t> local_messages_ = 0;
+  std::shared_ptr<PluginEngine> local_;  // last, because its messages' callbacks use the rest
+};
+
+}  // namespace anynpu::group

@@ -1,0 +1,106 @@
+// A rank's connections to the rest of its group, and the thread that keeps any wait on them from
+// lasting for ever.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "anynpu/transport.h"
+#include "group/engine.h"
+
+namespace anynpu::group {
+
+using Clock = std::chrono::steady_clock;
+
+// A send or receive that has started.
+struct Transfer {
+  std::unique_ptr<Transport::Request> request;
+  int peer = 0;
+  int ticks_since_departure = 0;
+};
+
+// Thread-safe. The first failure breaks the link, and goes to all peers.
+class Link {
+ public:
+  // A rank that has gone may have done its share of a call. So it counts as missing only once the
+  // call has stood still this long; in ticks, which a stalled machine does not use up.
+  static constexpr int kGraceTicks = 7;
+
+  struct Departure {
+    Error error;
+    bool is_orderly;
+    uint64_t calls;  // that the peer had entered, if it left in good order
+  };
+
+  // Both run on the watching thread.
+  struct Observer {
+    std::function<void()> tick;
+    std::function<void(const Error& failure, bool is_leaving)> ended;
+  };
+
+  Link(const Place& place, std::shared_ptr<Transport> transport);
+  void start_watching(Observer observer);
+  // Tells the peers, and ends the watching thread.
+  void leave();
+
+  // These throw if the peer has gone, but that alone does not break the link.
+  Transfer send(int peer, int channel, std::span<const std::byte> data);
+  Transfer receive(int peer, int channel, std::span<std::byte> data);
+  // Returns false when woken, as it is at every tick.
+  bool try_wait(Transfer& transfer);
+
+  // One collective call at a time. Its waits, also those inside the island, share a deadline that
+  // each step renews.
+  void begin_call(Milliseconds timeout);
+  void note_all_arrived();
+  void note_step() { steps_.fetch_add(1, std::memory_order_relaxed); }
+  void wait(Transfer& transfer, const Context& context);
+  void end_call();
+  [[nodiscard]] uint64_t calls() const { return calls_; }
+
+  // Returns the first failure.
+  Error fail(const Error& error);
+  void check() const;
+  [[nodiscard]] bool is_broken() const { return broken_; }
+  std::optional<Departure> departure_of(int peer);
+  // Why the peer can't be reached; the symptom is shown if nothing better is known.
+  Error loss_of(int peer, std::string_view symptom);
+
+ private:
+  void break_with(const Error& error, bool is_leaving);
+  void adopt_failures();
+  void watch();
+  void tick();
+  [[nodiscard]] Error timeout_error(uint64_t call, Milliseconds timeout);
+
+  const Place& place_;
+  std::shared_ptr<Transport> transport_;
+  Observer observer_;
+
+  std::mutex mutex_;
+  std::condition_variable broke_;
+  std::optional<Error> failure_;  // set once, before `broken_`
+  std::atomic<bool> broken_ = false;
+  bool is_leaving_ = false;
+  std::vector<Transfer*> awaited_;
+
+  enum class Stage : uint8_t { kIdle, kMeeting, kMoving };
+  std::atomic<Stage> stage_ = Stage::kIdle;
+  std::atomic<uint64_t> calls_ = 0;
+  std::atomic<uint64_t> steps_ = 0;
+  std::atomic<Milliseconds> timeout_{};
+
+  // The watching thread's own.
+  uint64_t seen_steps_ = 0;
+  Clock::time_point stuck_since_;
+  int ticks_with_dead_peer_ = 0;
+  std::thread watcher_;
+};
+
+}  // namespace anynpu::group
