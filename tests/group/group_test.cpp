@@ -157,7 +157,9 @@ TEST(Islands, InterleavedRanksConform) { expect_conformance(Job(kInterleaved)); 
 void check_random_collective(Rank& rank, std::mt19937& random, size_t most) {
   const int size = rank.group->size();
   const auto kind = static_cast<anynpu_collective_kind>(1 + (random() % 8));
-  const int root = static_cast<int>(random() % size);
+  const bool has_root = kind == ANYNPU_BROADCAST || kind == ANYNPU_REDUCE ||
+                        kind == ANYNPU_GATHER || kind == ANYNPU_SCATTER;
+  const int root = has_root ? static_cast<int>(random() % size) : 0;
   const size_t seed = random();
   const bool has_parts = kind >= ANYNPU_ALL_GATHER;
   const bool sums =

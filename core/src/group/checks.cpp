@@ -63,6 +63,9 @@ void check_collective(const Collective& c, const Place& place) {
   check_enum(c.reduce, kReduceOpNames, "reduce op");
   const std::string_view call = name_of(c.kind);
   check_rank(c.root, place, call, "the root");
+  if (!has_root(c.kind) && c.root != 0) {
+    fail(ANYNPU_INVALID_ARGUMENT, "{} has no root; got {}", call, c.root);
+  }
   if (reduces(c.kind) && !is_reducible(c.dtype, c.reduce)) {
     fail(ANYNPU_INVALID_ARGUMENT, "{}: {} is not defined for {}", call, name_of(c.reduce),
          name_of(c.dtype));
