@@ -143,11 +143,11 @@ TEST_F(Kernels, EltwiseFoldsAnyLayoutsAlsoInPlace) {
 
 double value_of(int code, bool is_fp4) {
   if (is_fp4)
-    return std::array{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0}[code % 8] * (1 - code / 8 * 2);
+    return std::array{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0}[code % 8] * (code < 8 ? 1 : -1);
   if (code % 128 == 127) return NAN;
   const int exponent = code / 8 % 16;
   return std::ldexp(code % 8 + (exponent > 0 ? 8 : 0), std::max(exponent, 1) - 10) *
-         (1 - code / 128 * 2);
+         (code < 128 ? 1 : -1);
 }
 
 std::vector<double> values_of(const Tensor& data, const Tensor& scales) {

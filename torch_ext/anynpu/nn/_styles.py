@@ -30,7 +30,7 @@ class _Plan:
         if self.use_local_output:
             return y
         shape = [*y.shape[:-1], features]
-        if self.output_dim not in (None, -1):
+        if self.output_dim is not None and self.output_dim != -1:
             shape[self.output_dim] *= self.place.size
         whole = y.new_empty(shape, device="meta")
         layout = Replicate() if self.output_dim is None else Shard(self.output_dim % y.ndim)
