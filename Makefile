@@ -16,7 +16,7 @@ CONFIGURE = cmake -G Ninja -S . -DANYNPU_TOOLCHAIN="$(TOOLS)" \
 	-DANYNPU_TESTS=ON
 CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.c')
 
-.PHONY: build demo test test-cpp test-python test-sanitizers opinfo lint format bench wheel clean
+.PHONY: build demo test test-cpp test-python test-sanitizers opinfo soak lint format bench wheel clean
 .NOTPARALLEL:
 
 # The .pth file puts the built package on the environment's path.
@@ -72,6 +72,9 @@ format: $(ENV_READY)
 	clang-format -i $(CPP_FILES)
 	ruff check --fix-only -q .
 	ruff format .
+
+soak: build
+	$(PYTHON) tests/python/soak.py
 
 bench: build
 	$(PYTHON) benchmarks/run_all.py

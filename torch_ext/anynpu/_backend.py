@@ -1,7 +1,6 @@
 """Registers the torch.distributed backend "anynpu"."""
 
 import atexit
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -32,11 +31,6 @@ def _create(options: Any, _backend_options: object) -> _C.Backend:
 def make_gloo(store: dist.Store, prefix: str, rank: int, size: int, timeout: timedelta) -> object:
     """Makes what carries data between islands. Not every build of torch has its C++ headers."""
     return dist.ProcessGroupGloo(dist.PrefixStore(prefix, store), rank, size, timeout)
-
-
-def owns_device() -> bool:
-    """Whether enable_device() has run: only it loads that module."""
-    return "anynpu._device" in sys.modules
 
 
 atexit.register(_C.prepare_for_exit)

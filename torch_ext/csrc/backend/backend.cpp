@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/hooks/FlightRecorderHook.hpp>
 
 #include "anynpu/dump.h"
+#include "backend/batch_work.h"
 #include "backend/gloo_transport.h"
 #include "backend/lane.h"
 #include "backend/rendezvous.h"
@@ -17,91 +18,9 @@ namespace {
 // What each rank tells the others when they meet.
 enum Note : char { kHasDevice = 1, kUsesHostPlugin = 2 };
 
-class TorchStore final : public PolledStore {
- public:
-  TorchStore(c10::intrusive_ptr<c10d::Store> store, std::string prefix)
-      : store_(std::move(store)), prefix_(std::move(prefix)) {}
-
-  void set(const std::string& key, std::string_view value) override {
-    store_->set(prefix_ + key, std::vector<uint8_t>(value.begin(), value.end()));
-  }
-  std::optional<std::string> find(const std::string& key) override {
-    if (!store_->check({prefix_ + key})) return std::nullopt;
-    return store_->get_to_str(prefix_ + key);
-  }
-
- private:
-  c10::intrusive_ptr<c10d::Store> store_;
-  std::string prefix_;
-};
-
-// Setting up raises torch's exceptions, or what a signal handler threw.
-template <typename Body>
-void set_up(const Body& body) {
-  try {
-    body();
-  } catch (const Error& error) {
-    rethrow_interrupt();
-    raise(error);
-  }
-}
-
-// All the work that was issued while coalescing.
-class BatchWork final : public c10d::Work {
- public:
-  BatchWork(int rank, std::vector<WorkPtr> works)
-      : Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
-
-  bool isCompleted() override { return std::ranges::all_of(works_, &Work::isCompleted); }
-  bool isSuccess() const override { return !exception(); }
-  std::exception_ptr exception() const override {
-    const auto failed = std::ranges::find_if_not(works_, &Work::isSuccess);
-    return failed == works_.end() ? nullptr : (*failed)->exception();
-  }
-  bool wait(Milliseconds timeout) override {
-    for (const WorkPtr& work : works_) work->wait(timeout);
-    return true;
-  }
-  void synchronize() override { std::ranges::for_each(works_, &Work::synchronize); }
-  void abort() override { std::ranges::for_each(works_, &Work::abort); }
-
-  std::vector<at::Tensor> result() override {
-    std::vector<at::Tensor> tensors;
-    for (const WorkPtr& work : works_)
-      std::ranges::move(work->result(), std::back_inserter(tensors));
-    return tensors;
-  }
-
-  // Each link of the chain orders the current streams after one more work.
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    using c10::ivalue::Future;
-    std::vector<c10::intrusive_ptr<Future>> futures;
-    std::vector<c10::Device> devices;
-    for (const WorkPtr& work : works_) {
-      std::ranges::copy(futures.emplace_back(work->getFuture())->devices(),
-                        std::back_inserter(devices));
-    }
-    const auto type = c10::ListType::ofTensors();
-    auto chain = c10::make_intrusive<Future>(type, devices);
-    chain->markCompleted(result());
-    for (const auto& future : futures) {
-      chain = chain->thenAsync(
-          [future, type](Future& earlier) {
-            return future->then(
-                [tensors = earlier.value()](Future& own) { return (own.value(), tensors); }, type);
-          },
-          type);
-    }
-    return chain;
-  }
-
- private:
-  std::vector<WorkPtr> works_;
-};
-
 struct DefaultGroup {
   std::mutex mutex;
-  const Backend* backend = nullptr;
+  std::weak_ptr<Lane> lane;
   std::string name;
 };
 
@@ -110,9 +29,52 @@ DefaultGroup& default_group() {
   return *group;
 }
 
-void forget_default(const Backend* backend) {
+// Null unless the default group is open and ours.
+std::shared_ptr<Lane> default_lane() {
   const std::lock_guard lock(default_group().mutex);
-  if (default_group().backend == backend) default_group().backend = nullptr;
+  auto lane = default_group().lane.lock();
+  return lane && !lane->is_closed() ? lane : nullptr;
+}
+
+// A store can't tell a dead rank from a slow one, but the default group can.
+void check_alive(std::span<const int> global_ranks) {
+  const auto lane = default_lane();
+  const auto failure = lane ? lane->failure() : std::nullopt;
+  if (!failure) return;
+  for (const int rank : global_ranks) {
+    if (boost::contains(failure->what(), std::format("rank {} has exited", rank))) {
+      fail(ANYNPU_PEER_FAILED, "a new group can't form: {}", failure->what());
+    }
+  }
+}
+
+class TorchStore final : public PolledStore {
+ public:
+  TorchStore(c10::intrusive_ptr<c10d::Store> store, std::string prefix, std::vector<int> members)
+      : store_(std::move(store)), prefix_(std::move(prefix)), members_(std::move(members)) {}
+
+  void set(const std::string& key, std::string_view value) override {
+    store_->set(prefix_ + key, std::vector<uint8_t>(value.begin(), value.end()));
+  }
+  std::optional<std::string> find(const std::string& key) override {
+    if (!store_->check({prefix_ + key})) return std::nullopt;
+    return store_->get_to_str(prefix_ + key);
+  }
+  void check_peers() override { check_alive(members_); }
+
+ private:
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::string prefix_;
+  std::vector<int> members_;
+};
+
+template <typename Body>
+void set_up(const Body& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    raise_to_user(error);
+  }
 }
 
 c10d::Backend::Options options_for(const c10d::DistributedBackendOptions& given) {
@@ -146,7 +108,7 @@ Backend::Backend(const c10d::DistributedBackendOptions& options, PythonServices 
   if (options.global_ranks_in_group.empty()) {
     set_dump_rank(rank_);
     const std::lock_guard lock(default_group().mutex);
-    default_group().backend = this;
+    default_group().lane = host_lane_;
     default_group().name = options.group_id;
   }
 }
@@ -158,7 +120,7 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, const Options&
       store_(std::move(store)),
       options_(c10::make_intrusive<OwnOptions>(options, this)),
       labels_(options.global_ranks_in_group.begin(), options.global_ranks_in_group.end()),
-      timeout_(options.timeout),
+      timeout_(bounded(options.timeout)),
       // An entry costs more than a small collective, so the recorder is on only if asked for.
       needs_recorder_(
           c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 0) > 0) {
@@ -166,8 +128,8 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, const Options&
     const Plugin& host = host_plugin();
     const bool uses_host_plugin = boost::iequals(active_config().plugin.value, host.name);
     const char note =
-        (python_.owns_device() ? kHasDevice : 0) | (uses_host_plugin ? kUsesHostPlugin : 0);
-    TorchStore root(store_, "");
+        (python_.is_device_enabled() ? kHasDevice : 0) | (uses_host_plugin ? kUsesHostPlugin : 0);
+    TorchStore root(store_, "", labels_);
     const Meeting meeting = meet(root, rank_, labels_, note, timeout_);
     const auto all_have = [&](Note bit) {
       return std::ranges::all_of(meeting.notes, [&](char theirs) { return (theirs & bit) != 0; });
@@ -181,10 +143,7 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, const Options&
   init();
 }
 
-Backend::~Backend() {
-  options_->backend = nullptr;
-  if (!origin_.is_forked()) forget_default(this);
-}
+Backend::~Backend() { options_->backend = nullptr; }
 
 Backend* Backend::unwrap(c10d::Backend& backend) {
   if (auto* own = dynamic_cast<Backend*>(&backend)) return own;
@@ -195,8 +154,9 @@ Backend* Backend::unwrap(c10d::Backend& backend) {
 
 // Torch numbers groups from 0, but a failed attempt to make one also takes a number.
 std::string Backend::default_group_name() {
+  if (!default_lane()) return "0";
   const std::lock_guard lock(default_group().mutex);
-  return default_group().backend != nullptr ? default_group().name : "0";
+  return default_group().name;
 }
 
 void Backend::prepare_for_exit() { Lane::settle_all(); }
@@ -210,7 +170,7 @@ GroupOptions Backend::group_options(const std::string& part) const {
           .size = size_,
           .labels = labels_,
           .timeout = timeout,
-          .store = std::make_shared<TorchStore>(store_, prefix),
+          .store = std::make_shared<TorchStore>(store_, prefix, labels_),
           .connect = [this, prefix, timeout] {
             return connect_gloo(
                 [&] { return python_.make_gloo(store_, prefix + "gloo", rank_, size_, timeout); });
@@ -233,14 +193,8 @@ void Backend::open_device_lane(c10::Device device) {
   origin_.check();
   const std::lock_guard lock(device_mutex_);
   if (has_device_lane_) return;
-  if (is_shut_down_) fail(ANYNPU_ABORTED, "the process group has been destroyed");
+  if (host_lane_->is_closed()) fail_closed();
   const Plugin& plugin = configured_plugin();
-  if (plugin.has(ANYNPU_HOST_MEMORY) && !python_.owns_device()) {
-    fail(ANYNPU_INVALID_ARGUMENT,
-         "a tensor is on {}, another library's device, but the configured plugin '{}' serves host "
-         "memory; choose that device's plugin",
-         device.str(), plugin.name);
-  }
   if (all_use_host_plugin_ && &plugin == &host_plugin()) {
     device_lane_ = host_lane_;
   } else {
@@ -258,7 +212,7 @@ std::vector<std::shared_ptr<Lane>> Backend::lanes() const {
 
 c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() { return options_; }
 
-void Backend::setTimeout(Milliseconds timeout) { timeout_ = options_->timeout = timeout; }
+void Backend::setTimeout(Milliseconds timeout) { timeout_ = options_->timeout = bounded(timeout); }
 
 void Backend::setGroupUid(const std::string& name) {
   c10d::Backend::setGroupUid(name);
@@ -311,10 +265,11 @@ WorkPtr Backend::endCoalescing() {
 
 c10d::ErrorType Backend::getError() {
   for (const auto& lane : lanes()) {
-    const auto status = lane->failure();
-    if (status == ANYNPU_TIMEOUT) return c10d::ErrorType::TIMEOUT;
-    if (status == ANYNPU_PEER_FAILED) return c10d::ErrorType::REMOTE_ERROR;
-    if (status) return c10d::ErrorType::COMM_ERROR;
+    const auto failure = lane->failure();
+    if (!failure) continue;
+    if (failure->status() == ANYNPU_TIMEOUT) return c10d::ErrorType::TIMEOUT;
+    return failure->status() == ANYNPU_PEER_FAILED ? c10d::ErrorType::REMOTE_ERROR
+                                                   : c10d::ErrorType::COMM_ERROR;
   }
   return c10d::ErrorType::SUCCESS;
 }
@@ -326,9 +281,7 @@ void Backend::abort() {
 
 void Backend::shutdown() {
   if (origin_.is_forked()) return;
-  is_shut_down_ = true;
   needs_recorder_ = false;
-  forget_default(this);
   latest_split_.reset();
   recorder_.reset();  // it holds the process group, which holds this backend
   for (const auto& lane : lanes()) lane->close();

@@ -28,8 +28,7 @@ struct PythonServices {
   c10::intrusive_ptr<c10d::Backend> (*make_gloo)(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const std::string& prefix, int rank, int size,
                                                  Milliseconds timeout);
-  // Whether PrivateUse1 belongs to anynpu.enable_device().
-  bool (*owns_device)();
+  bool (*is_device_enabled)();
 };
 
 class Backend final : public c10d::Backend {
@@ -139,7 +138,6 @@ class Backend final : public c10d::Backend {
   std::mutex device_mutex_;
   std::atomic<bool> has_device_lane_ = false;
   std::shared_ptr<Lane> device_lane_;  // the host lane again, if that serves both
-  std::atomic<bool> is_shut_down_ = false;
 
   std::atomic<std::thread::id> coalescer_;
   std::vector<WorkPtr> coalesced_;

@@ -1,178 +1,12 @@
 // Turns c10d's many forms of each collective into requests.
-#include <ATen/MemoryOverlap.h>
+#include <ATen/native/MathBitsFallback.h>
 #include <ATen/ops/zeros.h>
 
-#include "backend/backend.h"
-#include "backend/lane.h"
+#include "backend/call.h"
 
 namespace anynpu::torch_ext {
 
 using c10d::OpType;
-
-namespace {
-
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested();
-}
-
-bool is_writable(const at::Tensor& tensor) {
-  return tensor.is_contiguous() || at::has_internal_overlap(tensor) != at::MemOverlap::Yes;
-}
-
-}  // namespace
-
-// Builds a request from one call's arguments, and checks them on the way.
-class Call {
- public:
-  Call(const Backend& backend, anynpu_collective_kind kind, Label label)
-      : label(label), request{.kind = kind}, rank_(backend.getRank()), size_(backend.getSize()) {}
-
-  template <typename... Text>
-  void require(bool holds, const Text&... text) const {
-    TORCH_CHECK_VALUE(holds, name_of(request.kind), ": ", text...);
-  }
-
-  // c10d's lists date from when a rank could have several devices.
-  template <typename T>
-  const T& only(const std::vector<T>& list) const {
-    require(list.size() == 1, "got ", list.size(), " tensors or lists; expected one");
-    return list[0];
-  }
-
-  // Returns whether this rank is the root.
-  bool set_root(int64_t root) {
-    require(root >= 0 && root < size_, "the root is ", root, "; expected 0 to ", size_ - 1);
-    request.root = static_cast<int>(root);
-    return root == rank_;
-  }
-
-  void set_reduce(const c10d::ReduceOp& op) {
-    static_assert(int{c10d::ReduceOp::PREMUL_SUM} == ANYNPU_PREMUL_SUM);
-    require(op.op_ <= c10d::ReduceOp::PREMUL_SUM, "unknown reduce op ", int{op.op_});
-    request.reduce = static_cast<anynpu_reduce_op>(op.op_);
-    is_reduction_ = true;
-    if (request.reduce != ANYNPU_PREMUL_SUM) return;
-    const auto* factor = static_cast<c10d::PreMulSumSupplement*>(op.supplement_.get());
-    require(factor != nullptr, "PREMUL_SUM needs a factor");
-    request.factor = factor->tensor_factor.defined() ? factor->tensor_factor.item<double>()
-                                                     : factor->double_factor;
-  }
-
-  void begin_step() {
-    request.steps.emplace_back();
-    dtype_.reset();
-  }
-  void reads(const at::Tensor& tensor) { step().send.tensors.push_back(checked(tensor)); }
-  void writes(const at::Tensor& tensor) {
-    step().recv.tensors.push_back(checked(tensor));
-    require(tensor.is_sparse() || is_writable(tensor),
-            "an output's elements share memory; clone() it first");
-  }
-
-  // One tensor for each rank, of which this rank's matches `own`.
-  void reads_each(const std::vector<at::Tensor>& tensors, const at::Tensor& own) {
-    check_each(tensors, own);
-    for (const at::Tensor& tensor : tensors) reads(tensor);
-  }
-  void writes_each(const std::vector<at::Tensor>& tensors, const at::Tensor& own) {
-    check_each(tensors, own);
-    for (const at::Tensor& tensor : tensors) writes(tensor);
-  }
-  void check_list(size_t length) const {
-    require(length == static_cast<size_t>(size_), "a list has ", length,
-            " entries; expected one for each of the ", size_, " ranks");
-  }
-
-  void gathers(const at::Tensor& whole, const at::Tensor& part) {
-    reads(part);
-    writes(whole);
-    cut_evenly(step().recv, part);
-  }
-  void scatters(const at::Tensor& part, const at::Tensor& whole) {
-    reads(whole);
-    writes(part);
-    cut_evenly(step().send, part);
-  }
-
-  // Cuts the side's tensor along dim 0; evenly if there are no splits.
-  void cut_rows(Side& side, const std::vector<int64_t>& splits) const {
-    const at::Tensor& tensor = side.tensors[0];
-    require(tensor.dim() > 0, "a tensor has no dim to split");
-    const int64_t rows = tensor.size(0);
-    if (splits.empty()) {
-      require(rows % size_ == 0, "dim 0 is ", rows, "; expected a multiple of ", size_);
-      side.counts.assign(size_, tensor.numel() / size_);
-      return;
-    }
-    check_list(splits.size());
-    int64_t total = 0;
-    for (const int64_t split : splits) {
-      require(split >= 0 && split <= rows, "a split size is ", split, "; expected 0 to ", rows);
-      side.counts.push_back(split == 0 ? 0 : split * (tensor.numel() / rows));
-      total += split;
-    }
-    require(total == rows, "the split sizes add up to ", total, "; expected dim 0, ", rows);
-  }
-
-  void check_own_part(int64_t count, int64_t expected) const {
-    require(count == expected, "this rank's own part has ", count, " elements on one side and ",
-            expected, " on the other");
-  }
-
-  void check_pairs(size_t outputs, size_t inputs) const {
-    require(outputs == inputs, "got ", inputs, " inputs and ", outputs, " outputs");
-  }
-
-  Step& step() { return request.steps.back(); }
-
-  Label label;
-  Request request;
-  std::optional<c10::Device> device;
-
- private:
-  void check_each(const std::vector<at::Tensor>& tensors, const at::Tensor& own) const {
-    check_list(tensors.size());
-    check_own_part(tensors[rank_].numel(), own.numel());
-  }
-
-  void cut_evenly(Side& side, const at::Tensor& part) const {
-    const int64_t whole = side.tensors[0].numel();
-    require(whole == part.numel() * size_, "the whole tensor has ", whole, " elements; expected ",
-            size_, " ranks times ", part.numel());
-    side.counts.assign(size_, part.numel());
-  }
-
-  const at::Tensor& checked(const at::Tensor& tensor) {
-    if (!device) device = tensor.device();
-    require(tensor.device() == *device, "tensors are on both ", *device, " and ", tensor.device());
-    if (tensor.is_sparse() && request.kind == ANYNPU_ALL_REDUCE && device->is_cpu()) {
-      require(request.reduce == ANYNPU_SUM ||
-                  (request.reduce == ANYNPU_AVG && tensor.is_floating_point()),
-              "a sparse tensor takes only SUM, or AVG of floating-point values");
-      return tensor;
-    }
-    require(is_plain(tensor),
-            "expected a dense tensor; only all_reduce takes sparse ones, as COO on the CPU");
-    const c10::ScalarType dtype = tensor.scalar_type();
-    if (!dtype_ && is_reduction_) check_reducible(dtype);
-    if (!dtype_) dtype_ = dtype;
-    require(dtype == *dtype_, "tensors have both dtypes ", *dtype_, " and ", dtype);
-    return tensor;
-  }
-
-  void check_reducible(c10::ScalarType type) const {
-    const anynpu_reduce_op op = request.reduce;
-    const bool is_linear = op == ANYNPU_SUM || op == ANYNPU_AVG || op == ANYNPU_PREMUL_SUM;
-    const auto dtype = find_dtype(type);
-    require(dtype && (c10::isComplexType(type) ? is_linear : is_reducible(*dtype, op)), name_of(op),
-            " is not defined for the dtype ", type);
-  }
-
-  int rank_;
-  int size_;
-  bool is_reduction_ = false;
-  std::optional<c10::ScalarType> dtype_;
-};
 
 namespace {
 
@@ -189,11 +23,58 @@ void add_all_reduces(Call& call, c10::ArrayRef<at::Tensor> tensors, const c10d::
   }
 }
 
+bool goes_to_anynpu(c10::ArrayRef<c10::IValue> arguments) {
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+  std::optional<c10::DeviceType> device;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) {
+      device = device.value_or(argument.toTensor().device().type());
+    } else if (argument.isTensorList() && !argument.toListRef().empty()) {
+      device = device.value_or(argument.toListRef()[0].toTensor().device().type());
+    } else if (argument.isCustomClass() && !group) {  // always the first of them
+      group = argument.toCustomClass<c10d::ProcessGroup>();
+    }
+  }
+  return group && device && group->hasBackendForDeviceType(*device) &&
+         Backend::unwrap(*group->getBackend(*device)) != nullptr;
+}
+
+// c10d's schemas don't say which tensors they write. Torch therefore replaces a lazily conjugated
+// or negated one with a copy, and the result is lost. Other backends still get that copy.
+template <c10::DispatchKey kKey>
+void pass_lazy_views(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  struct Copying final : at::native::MathOpFallback {
+    Copying() : MathOpFallback(kKey, c10::toString(kKey)) {}
+    bool is_bit_set(const at::Tensor& tensor) override { return tensor.key_set().has(kKey); }
+  };
+  if (goes_to_anynpu(torch::jit::last(*stack, op.schema().arguments().size()))) {
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+  } else {
+    Copying().fallback_impl(op, keys, stack);
+  }
+}
+
+template <c10::DispatchKey kKey>
+void register_for_lazy_views(torch::Library& library) {
+  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (!op.name.starts_with("c10d::")) continue;
+    library.impl(c10::toString(op).c_str(),
+                 torch::CppFunction::makeFromBoxedFunction<&pass_lazy_views<kKey>>());
+  }
+}
+
+TORCH_LIBRARY_IMPL(c10d, Conjugate, library) {
+  register_for_lazy_views<c10::DispatchKey::Conjugate>(library);
+}
+TORCH_LIBRARY_IMPL(c10d, Negative, library) {
+  register_for_lazy_views<c10::DispatchKey::Negative>(library);
+}
+
 }  // namespace
 
 template <typename CallOptions>
 WorkPtr Backend::submit(Call& call, const CallOptions& opts) {
-  call.request.timeout = opts.timeout.count() > 0 ? opts.timeout : timeout_.load();
+  call.request.timeout = opts.timeout.count() > 0 ? bounded(opts.timeout) : timeout_.load();
   sequence_.fetch_add(1, std::memory_order_relaxed);
   Lane& lane = lane_for(call.device.value_or(c10::kCPU));
   return issued(lane.submit(call.label, std::move(call.request), opts.asyncOp));
@@ -375,7 +256,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
 // Every rank reports to rank 0, which answers once it has heard from all. Programs look for these
 // phrases in the errors, because Gloo has them.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) {
-  const Milliseconds timeout = opts.timeout.count() >= 0 ? opts.timeout : timeout_.load();
+  const Milliseconds timeout = opts.timeout.count() >= 0 ? bounded(opts.timeout) : timeout_.load();
   const auto deadline = Clock::now() + timeout;
   const int tag = std::numeric_limits<int>::max() - (monitored_barriers_++ % kBarrierTags);
   const auto start = [&](bool is_send, int peer) {
@@ -442,6 +323,7 @@ WorkPtr Backend::post(const Tensors& tensors, bool is_send, int peer, int tag) {
     TORCH_CHECK_VALUE(is_plain(tensor), "a message must be a dense tensor");
     TORCH_CHECK_VALUE(is_send || is_writable(tensor),
                       "a receive's elements share memory; clone() it first");
+    admit(tensor);
     const Envelope envelope{tensor, is_send, peer, tag, timeout_, is_coalescing()};
     return issued(lane_for(tensor.device()).submit(envelope));
   } catch (...) {

@@ -24,8 +24,6 @@ OpenLanes& open_lanes() {
   return *lanes;
 }
 
-[[noreturn]] void fail_closed() { fail(ANYNPU_ABORTED, "the process group has been destroyed"); }
-
 }  // namespace
 
 // Work that ends as a job in one of the lane's queues.
@@ -38,9 +36,9 @@ class Lane::QueuedWork : public c10d::Work, public Job {
 
   bool wait(Milliseconds timeout) override {
     lane_->guarded([&] {
-      if (has_run() || await(timeout == kNoTimeout ? kNever : Clock::now() + timeout)) return;
-      fail(ANYNPU_TIMEOUT, "{} timed out: it is still unfinished after a wait of {}", title_,
-           timeout);
+      if (has_run() || await(timeout == kNoTimeout ? kNever : Clock::now() + bounded(timeout)))
+        return;
+      fail_unfinished(title_, timeout);
     });
     rethrow_interrupt();
     if (const auto future = complete_future()) future->wait();
@@ -142,7 +140,7 @@ class Lane::CollectiveWork final : public QueuedWork {
     try {
       run_request(request_, lane_->group(), lane_->device_, on_worker);
     } catch (...) {
-      error = translated_exception();
+      error = translated(std::current_exception());
     }
     finish(error);
   }
@@ -203,7 +201,7 @@ class Lane::MessageWork final : public QueuedWork {
       if (const auto group = lane_->find_group()) {
         group->progress(can_go_on, std::min(left, kPollInterval));
       }
-      if (!can_go_on() && interrupted()) fail(ANYNPU_INTERRUPTED, "a wait was interrupted");
+      if (!can_go_on() && interrupted()) fail_interrupted();
     }
     return QueuedWork::await(kNever);
   }
@@ -214,7 +212,7 @@ class Lane::MessageWork final : public QueuedWork {
       const c10::OptionalStreamGuard guard(stream_);
       if (message_.deliver() && stream_) stream_->synchronize();
     } catch (...) {
-      error_ = translated_exception();
+      error_ = translated(std::current_exception());
     }
     finish(error_);
   }
@@ -237,11 +235,6 @@ Lane::Lane(std::shared_ptr<Group> group, c10::Device device)
     : device_(device), rank_(group->rank()), group_(std::move(group)) {}
 
 Lane::~Lane() {
-  if (origin_.is_forked()) {
-    // NOLINTNEXTLINE(bugprone-unused-return-value): these stay the parent's
-    new std::tuple(std::move(group_), std::move(collectives_), std::move(arrivals_));
-    return;
-  }
   // This thread may hold the GIL, which a worker may want.
   collectives_->stop(/*join=*/false);
   arrivals_->stop(/*join=*/false);
@@ -283,12 +276,12 @@ void Lane::abort(const std::string& reason) {
   if (const auto group = find_group()) group->abort(reason);
 }
 
-std::optional<anynpu_status> Lane::failure() {
+std::optional<Error> Lane::failure() {
   try {
     shared_group()->check_health();
     return std::nullopt;
   } catch (const Error& error) {
-    return error.status();
+    return error;
   }
 }
 
@@ -364,15 +357,17 @@ void Lane::stop_threads() {
 
 void Lane::raise_for(const Error& error) {
   // Peers would otherwise go on waiting, or pair the abandoned call with the next one.
-  if (error.status() == ANYNPU_INTERRUPTED) abort("a wait was interrupted");
-  rethrow_interrupt();
-  raise(error);
+  if (error.status() == ANYNPU_INTERRUPTED) abort(error.what());
+  raise_to_user(error);
 }
 
 std::shared_ptr<Lane> open_lane(std::shared_ptr<Group> group, c10::Device device) {
-  auto lane = device.is_cpu() || configured_plugin().has(ANYNPU_HOST_MEMORY)
-                  ? std::make_shared<Lane>(std::move(group), device)
+  auto made = device.is_cpu() || configured_plugin().has(ANYNPU_HOST_MEMORY)
+                  ? std::make_unique<Lane>(std::move(group), device)
                   : make_stream_lane(std::move(group), device);
+  std::shared_ptr<Lane> lane(made.release(), [origin = Origin()](Lane* unused) {
+    if (!origin.is_forked()) delete unused;
+  });
   OpenLanes& open = open_lanes();
   const std::lock_guard lock(open.mutex);
   open.lanes.remove_if([](const auto& entry) { return entry.expired(); });
@@ -380,13 +375,32 @@ std::shared_ptr<Lane> open_lane(std::shared_ptr<Group> group, c10::Device device
   return lane;
 }
 
-std::exception_ptr translated_exception() {
+void fail_closed() { fail(ANYNPU_ABORTED, "the process group has been destroyed"); }
+
+void fail_unfinished(const char* title, Milliseconds waited) {
+  fail(ANYNPU_TIMEOUT, "{} timed out: it is still unfinished after a wait of {}", title, waited);
+}
+
+void raise_to_user(const Error& error) {
+  rethrow_interrupt();
+  std::rethrow_exception(translated(std::make_exception_ptr(error)));
+}
+
+std::exception_ptr translated(const std::exception_ptr& failure) {
   try {
-    translate_errors([] { throw; });
+    try {
+      std::rethrow_exception(failure);
+    } catch (const Error& error) {
+      if (error.status() != ANYNPU_TIMEOUT) raise(error);
+      raise(
+          Error(ANYNPU_TIMEOUT,
+                std::format(
+                    "{}\nA group's timeout is set by init_process_group, new_group or set_timeout.",
+                    error.what())));
+    }
   } catch (...) {
     return std::current_exception();
   }
-  return nullptr;
 }
 
 }  // namespace anynpu::torch_ext

@@ -50,7 +50,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   void abort(const std::string& reason);
   // What broke the group, if anything did.
-  [[nodiscard]] std::optional<anynpu_status> failure();
+  [[nodiscard]] std::optional<Error> failure();
   // Gives unfinished work a short time, fails the rest and ends the lane's threads.
   void settle();
   // Also leaves the group.
@@ -58,6 +58,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // For the end of the process, after which no thread may run Python or free tensors.
   static void settle_all();
 
+  [[nodiscard]] bool is_closed() const { return is_closed_; }
   [[nodiscard]] c10::Device device() const { return device_; }
 
   // Runs a call of the user's: raises torch's exceptions, or what a signal handler threw.
@@ -104,9 +105,13 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
 // Picks the lane for the plugin's kind of memory, and lists it for settle_all().
 std::shared_ptr<Lane> open_lane(std::shared_ptr<Group> group, c10::Device device);
-std::shared_ptr<Lane> make_stream_lane(std::shared_ptr<Group> group, c10::Device device);
+std::unique_ptr<Lane> make_stream_lane(std::shared_ptr<Group> group, c10::Device device);
 
-// The current exception, as torch's.
-std::exception_ptr translated_exception();
+[[noreturn]] void fail_closed();
+[[noreturn]] void fail_unfinished(const char* title, Milliseconds waited);
+// Core's errors become torch's; others stay as they are.
+std::exception_ptr translated(const std::exception_ptr& failure);
+// Throws that, or what a signal handler threw.
+[[noreturn]] void raise_to_user(const Error& error);
 
 }  // namespace anynpu::torch_ext

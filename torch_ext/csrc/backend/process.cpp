@@ -30,6 +30,8 @@ void rethrow_interrupt() {
   if (pending_interrupt) std::rethrow_exception(std::exchange(pending_interrupt, nullptr));
 }
 
+void fail_interrupted() { fail(ANYNPU_INTERRUPTED, "a wait was interrupted"); }
+
 Origin::Origin() : forks_(forks) {}
 
 bool Origin::is_forked() const { return forks != forks_; }

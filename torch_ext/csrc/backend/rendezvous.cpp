@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "backend/polling.h"
+#include "backend/process.h"
 
 namespace anynpu::torch_ext {
 namespace {
@@ -42,7 +42,7 @@ Meeting host(PolledStore& store, std::span<const int> labels, char note, Millise
     }
     return missing.empty();
   };
-  if (!poll_until(Clock::now() + timeout, all_have_joined)) {
+  if (!store.wait(timeout, all_have_joined)) {
     std::vector<std::string> names;
     names.reserve(missing.size());
     for (const auto& entry : missing) names.push_back(std::format("rank {}", labels[entry.first]));
@@ -55,9 +55,18 @@ Meeting host(PolledStore& store, std::span<const int> labels, char note, Millise
 
 }  // namespace
 
+bool PolledStore::wait(Milliseconds timeout, const std::function<bool()>& reached) {
+  const auto start = Clock::now();
+  return poll_until(start + timeout, [&] {
+    if (reached()) return true;
+    if (Clock::now() > start + kPollInterval) check_peers();
+    return false;
+  });
+}
+
 std::string PolledStore::get(const std::string& key, Milliseconds timeout) {
   std::optional<std::string> value;
-  if (!poll_until(Clock::now() + timeout, [&] { return (value = find(key)).has_value(); })) {
+  if (!wait(timeout, [&] { return (value = find(key)).has_value(); })) {
     fail(ANYNPU_TIMEOUT, "timed out after {} waiting for '{}' in the store", timeout, key);
   }
   return *value;

@@ -1,7 +1,7 @@
 // How the ranks of a new process group meet in a store that earlier groups may have written to.
 #pragma once
 
-#include <memory>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -16,6 +16,12 @@ class PolledStore : public Store {
  public:
   std::string get(const std::string& key, Milliseconds timeout) final;
   virtual std::optional<std::string> find(const std::string& key) = 0;
+  // Polls at most so long, and returns whether the condition came to hold.
+  bool wait(Milliseconds timeout, const std::function<bool()>& reached);
+
+ private:
+  // Throws if a rank is known to be dead.
+  virtual void check_peers() = 0;
 };
 
 struct Meeting {

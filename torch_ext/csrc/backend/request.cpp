@@ -210,15 +210,17 @@ std::vector<at::Tensor> Request::results() const {
   return collect(*this, &Step::recv, kind == ANYNPU_GATHER ? &Step::recv : &Step::send);
 }
 
+const char* text_of(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
 void run_request(const Request& request, Group& group, c10::Device device, bool on_worker) {
   try {
     Runner(request, group, device, on_worker).run();
-  } catch (const Error&) {
-    throw;
   } catch (const std::exception& error) {
     // Peers would otherwise pair this collective with this rank's next one.
-    group.abort(std::format("{} failed: {}", name_of(request.kind),
-                            c10::GetExceptionString(error).substr(0, 200)));
+    if (group.size() > 1) group.abort(text_of(error));
     throw;
   }
 }

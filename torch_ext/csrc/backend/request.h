@@ -36,6 +36,9 @@ struct Request {
   [[nodiscard]] std::vector<at::Tensor> results() const;
 };
 
+// Without the backtrace that torch's own exceptions carry.
+const char* text_of(const std::exception& error);
+
 // Tensors of any layout go through dense copies, made on the current stream.
 void run_request(const Request& request, Group& group, c10::Device device, bool on_worker = false);
 

@@ -7,7 +7,6 @@
 #include <deque>
 
 #include "backend/lane.h"
-#include "backend/polling.h"
 
 namespace anynpu::torch_ext {
 namespace {
@@ -25,7 +24,7 @@ class StreamLane final : public Lane {
   StreamLane(std::shared_ptr<Group> group, c10::Device device)
       : Lane(std::move(group), device),
         runtime_(device.type()),
-        stream_(runtime_.getNewStream(device, /*priority=*/-1)) {}
+        stream_(runtime_.getStreamFromGlobalPool(device, /*isHighPriority=*/true)) {}
   ~StreamLane() override {
     if (watchdog_.joinable()) watchdog_.detach();
   }
@@ -117,9 +116,8 @@ class StreamWork final : public c10d::Work {
   bool wait(Milliseconds timeout) override {
     if (timeout != kNoTimeout) {
       lane_->guarded([&] {
-        if (poll_until(Clock::now() + timeout, [&] { return isCompleted(); })) return;
-        fail(ANYNPU_TIMEOUT, "{} timed out: it is still unfinished after a wait of {}", title_,
-             timeout);
+        if (poll_until(Clock::now() + bounded(timeout), [&] { return isCompleted(); })) return;
+        fail_unfinished(title_, timeout);
       });
     }
     synchronize();
@@ -282,7 +280,7 @@ void StreamLane::launch_gathered() {
     }
   } catch (...) {
     // The error belongs to these messages, not to the call that happened to launch them.
-    error = translated_exception();
+    error = translated(std::current_exception());
     for (const auto& work : works) work->end(error);
   }
   has_gathered_ = false;
@@ -320,11 +318,9 @@ bool StreamLane::review() {
     }
   } catch (const std::exception& error) {
     if (!failure_) {
-      failure_ = translated_exception();
-      const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
-      const char* reason = torch_error ? torch_error->what_without_backtrace() : error.what();
-      abort(reason);
-      log(ANYNPU_LOG_WARNING, std::format("a process group has failed: {}", reason));
+      failure_ = translated(std::current_exception());
+      abort(text_of(error));
+      log(ANYNPU_LOG_WARNING, std::format("a process group has failed: {}", text_of(error)));
     }
   }
   // Failed work stays here with its tensors, which the device may still touch.
@@ -379,8 +375,8 @@ void StreamLane::stop_threads() {
 
 }  // namespace
 
-std::shared_ptr<Lane> make_stream_lane(std::shared_ptr<Group> group, c10::Device device) {
-  return std::make_shared<StreamLane>(std::move(group), device);
+std::unique_ptr<Lane> make_stream_lane(std::shared_ptr<Group> group, c10::Device device) {
+  return std::make_unique<StreamLane>(std::move(group), device);
 }
 
 }  // namespace anynpu::torch_ext

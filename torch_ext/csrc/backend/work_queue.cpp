@@ -13,8 +13,6 @@ namespace {
 // keep coming, so that submitting them takes no system call.
 constexpr std::chrono::milliseconds kGrace{1};
 
-[[noreturn]] void fail_interrupted() { fail(ANYNPU_INTERRUPTED, "a wait was interrupted"); }
-
 }  // namespace
 
 WorkQueue::Turn::Turn(WorkQueue& queue) : queue_(queue) {

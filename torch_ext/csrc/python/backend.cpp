@@ -13,19 +13,18 @@ namespace py = pybind11;
 namespace anynpu::torch_ext {
 namespace {
 
-py::object service(const char* name) { return py::module_::import("anynpu._backend").attr(name); }
-
 c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store,
                                             const std::string& prefix, int rank, int size,
                                             Milliseconds timeout) {
   const py::gil_scoped_acquire gil;
-  return service("make_gloo")(store, prefix, rank, size, timeout)
+  return py::module_::import("anynpu._backend")
+      .attr("make_gloo")(store, prefix, rank, size, timeout)
       .cast<c10::intrusive_ptr<c10d::Backend>>();
 }
 
-bool owns_device() {
+bool is_device_enabled() {
   const py::gil_scoped_acquire gil;
-  return service("owns_device")().cast<bool>();
+  return py::module_::import("anynpu._enable").attr("is_enabled")().cast<bool>();
 }
 
 // Only Python's main thread runs handlers, and the others must not queue for the GIL.
@@ -56,7 +55,8 @@ void bind_backend(py::module_& module) {
       .def("perform_nocolor_split", [](Backend& /*self*/, const py::handle& /*device*/) {});
   module.def("create_backend",
              torch::wrap_pybind_function_no_gil([](const c10d::DistributedBackendOptions& options) {
-               return c10::make_intrusive<Backend>(options, PythonServices{make_gloo, owns_device});
+               return c10::make_intrusive<Backend>(options,
+                                                   PythonServices{make_gloo, is_device_enabled});
              }));
   module.def("prepare_for_exit", &Backend::prepare_for_exit,
              py::call_guard<py::gil_scoped_release>());
