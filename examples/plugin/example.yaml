@@ -1,0 +1,6 @@
+plugin: example
+
+plugins:
+  example:
+    library: ./libanynpu_example.so
+    options: {devices: 4}
