@@ -33,12 +33,10 @@ def split(model: PreTrainedModel, styles: ModuleType, group: dist.ProcessGroup) 
         "model.layers.*.mlp.down_proj": rows(),
         "lm_head": columns(output_layouts=Replicate()),
     }
+    # A head can't be cut. Where the heads do not divide evenly, attention stays whole.
     if model.config.num_key_value_heads % group.size() == 0:
         plan["model.layers.*.self_attn.[qkv]_proj"] = columns()
         plan["model.layers.*.self_attn.o_proj"] = rows()
-    else:  # a head can't be cut, so every rank attends with all of them
-        plan["model.layers.*.self_attn.[qkv]_proj"] = columns(output_layouts=Replicate())
-        plan["model.layers.*.self_attn.o_proj"] = rows(input_layouts=Replicate())
     parallel.parallelize_module(
         model, DeviceMesh.from_group(group, "cpu"), plan, src_data_rank=None
     )
