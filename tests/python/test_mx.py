@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import anynpu
 from on_device import on_device
+from ranks import run_alone
 
 ELEMENTS = {"mxfp4": ml_dtypes.float4_e2m1fn, "mxfp8": ml_dtypes.float8_e4m3fn}
 DATA_DTYPES = {"mxfp4": torch.float4_e2m1fn_x2, "mxfp8": torch.float8_e4m3fn}
@@ -151,7 +152,7 @@ def test_matmul_with_any_scales(a_format, b_format, m, blocks, a_range, b_range)
 
 
 @pytest.mark.parametrize("format", ELEMENTS)
-@pytest.mark.parametrize(("m", "n", "blocks"), [(1030, 1600, 2), (520, 50, 35), (3, 1601, 257)])
+@pytest.mark.parametrize(("m", "n", "blocks"), [(1030, 1600, 2), (520, 50, 140), (3, 1601, 257)])
 def test_matmul_of_many_tiles_with_unusual_rows(format, m, n, blocks):
     torch.manual_seed(0)
     a, b = random_operand(format, [m], blocks), random_operand(format, [n], blocks)
@@ -186,6 +187,17 @@ def test_matmul_of_ones_with_extreme_scales(format, m, a_scales, b_scales, expec
 
     y = anynpu.mx_matmul(*ones(m, a_scales), *ones(1, b_scales), None, torch.float32)
     np.testing.assert_array_equal(y, np.full((m, 1), expected))
+
+
+def deep_products(rank, size):
+    torch.manual_seed(0)
+    for format in ELEMENTS:
+        check_matmul(random_operand(format, [200], 140), random_operand("mxfp4", [300], 140))
+
+
+def test_matmul_on_onednn(tmp_path):
+    (tmp_path / "config.yaml").write_text("plugins: {cpu: {options: {onednn: true}}}")
+    run_alone(deep_products, env={"ANYNPU_CONFIG": tmp_path / "config.yaml"})
 
 
 def test_matmul_takes_strided_bytes_and_nan_codes():

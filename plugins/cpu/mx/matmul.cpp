@@ -1,16 +1,20 @@
 // Cuts an MX matmul into tiles of the output, and chooses the arithmetic for each.
 #include "plugins/cpu/mx/matmul.h"
 
+#include <hwy/base.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <limits>
+#include <optional>
 #include <vector>
 
 #include "anynpu/plugin_support.h"
 #include "anynpu/types.h"
 #include "plugins/cpu/elementwise/parallel.h"
 #include "plugins/cpu/gemm/gemm.h"
+#include "plugins/cpu/gemm/onednn.h"
 #include "plugins/cpu/mx/codec.h"
 #include "plugins/cpu/mx/int8_product.h"
 #include "plugins/cpu/simd/reduce.h"
@@ -90,9 +94,9 @@ struct DecodedExtent {
   int64_t values;
 
   DecodedExtent(int64_t rows, int64_t all_cols, int64_t all_blocks)
-      : blocks(std::min(all_blocks, std::max<int64_t>(1024 / rows, 40))),
-        cols(std::min(all_cols,
-                      rows <= 12 ? round_up(ceil_div(512, blocks), 4) : round_up(rows, 64))),
+      : blocks(std::min(all_blocks, std::max<int64_t>(1024 / rows, 136))),
+        cols(std::min(all_cols, rows <= 12 ? round_up(ceil_div(512, blocks), 4)
+                                           : std::min<int64_t>(round_up(rows, 64), 256))),
         values((rows + cols) * blocks * kBlockValues) {}
 };
 
@@ -140,22 +144,32 @@ void multiply_exactly(const MxRows& a, const MxRows& b, const float* bias, const
   }
 }
 
+// AMX multiplies bfloat16 several times as fast as the vector units multiply int8.
+bool runs_on_matrix_unit(int64_t rows, const DecodedExtent& extent, void* sums) {
+  const int64_t depth = extent.blocks * kBlockValues;
+  const Matrix y = dense_matrix(sums, ANYNPU_FLOAT32, rows, extent.cols);
+  const Matrix w = dense_matrix(nullptr, ANYNPU_BFLOAT16, extent.cols, depth).transposed();
+  return HWY_ARCH_X86 &&
+         gemm::suits_onednn(
+             {.x = dense_matrix(nullptr, ANYNPU_BFLOAT16, rows, depth), .w = w, .y = y, .bias = y});
+}
+
 // One thread's memory.
 struct Scratch {
   float* sums;
   int64_t row_stride;
   void* operands;
-  DecodedExtent decoded;
+  std::optional<DecodedExtent> decoded;  // empty for int8 arithmetic
 };
 
 void multiply_tile(MxRows a, MxRows b, const float* bias, const Matrix& y, const Scratch& scratch) {
   const Origins a_origins(a);
   const Origins b_origins(b);
   if (!a_origins.suffice() || !b_origins.suffice()) return multiply_exactly(a, b, bias, y);
-  if (a.first.is_fp4 && b.first.is_fp4) {
+  if (!scratch.decoded) {
     multiply_int8(a, b, scratch.sums, scratch.row_stride, scratch.operands);
   } else {
-    multiply_decoded(a, b, scratch.decoded,
+    multiply_decoded(a, b, *scratch.decoded,
                      {scratch.sums, ANYNPU_FLOAT32, a.count, b.count, scratch.row_stride},
                      static_cast<uint16_t*>(scratch.operands));
   }
@@ -204,9 +218,12 @@ void mx_matmul(const anynpu_op& op, const anynpu_call& call) {
   // An odd number of cache lines, so that the rows of the sums use all cache sets.
   const int64_t row_stride = round_up(width, 32) + 16;
   const size_t sum_bytes = height * row_stride * sizeof(float);
-  const DecodedExtent decoded(height, width, blocks);
-  const size_t operand_bytes = a.first.is_fp4 && b.first.is_fp4 ? int8_scratch_bytes(height, blocks)
-                                                                : decoded.values * sizeof(uint16_t);
+  std::optional<DecodedExtent> decoded(std::in_place, height, width, blocks);
+  if (a.first.is_fp4 && b.first.is_fp4 && !runs_on_matrix_unit(height, *decoded, y.data)) {
+    decoded.reset();
+  }
+  const size_t operand_bytes =
+      decoded ? decoded->values * sizeof(uint16_t) : int8_scratch_bytes(height, blocks);
   const int64_t workers = std::min<int64_t>(threads, tiles);
   auto* memory =
       static_cast<std::byte*>(support::workspace(call, workers * (sum_bytes + operand_bytes)));
