@@ -1,16 +1,18 @@
 #include "device/plugin_ops.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/TensorIterator.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/core/DeviceGuard.h>
 
 #include <map>
 
 #include "anynpu/ops.h"
 #include "bridge.h"
+#include "device/memory.h"
 #include "device/streams.h"
 #include "device/transfer.h"
 
@@ -36,6 +38,14 @@ bool is_float_type(c10::ScalarType type) {
 
 bool is_real(const at::Scalar& scalar) { return !scalar.isComplex() && !scalar.isBoolean(); }
 
+// Skips the dispatcher.
+at::Tensor empty_as(const at::Tensor& model, at::IntArrayRef shape) {
+  const c10::DeviceGuard guard(model.device());
+  return at::detail::empty_generic(shape, device_allocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                   model.scalar_type(), std::nullopt);
+}
+
 // Where the host shares the memory, ATen's kernel beats anything that core would compose.
 Result launch(const Op& op, const at::Tensor& result, c10::Device device) {
   const Context context = context_for(device);
@@ -43,47 +53,80 @@ Result launch(const Op& op, const at::Tensor& result, c10::Device device) {
   return Served{result, run(op, context)};
 }
 
-// An operand as the iterator has broadcast, ordered and merged its dims.
-Tensor operand_view(const at::TensorIteratorBase& iterator, int operand) {
-  const int dims = iterator.ndim();
-  Tensor view{
-      .data = iterator.data_ptr(operand), .dtype = to_dtype(iterator.dtype(operand)), .dims = dims};
-  for (int d = 0; d < dims; ++d) {
-    view.shape[dims - 1 - d] = iterator.shape()[d];
-    view.strides[dims - 1 - d] = iterator.strides(operand)[d] / iterator.element_size(operand);
+using Inputs = std::initializer_list<const at::Tensor*>;
+
+// The tensors of an elementwise op, in one shape.
+struct Operands {
+  at::Tensor result;
+  Tensor output;
+  std::array<Tensor, 2> inputs;
+};
+
+// Makes each tensor one row if that is all it takes, which for small ops is twice as fast.
+std::optional<Operands> line_up_flat(const at::Tensor& out, Inputs inputs) {
+  const at::Tensor& model = out.defined() ? out : **inputs.begin();
+  if (!model.is_contiguous() || model.numel() == 0) return std::nullopt;
+  for (const at::Tensor* input : inputs) {
+    if (!input->is_contiguous() || input->sizes() != model.sizes()) return std::nullopt;
+    if (out.defined() && !out.is_same(*input) && out.is_alias_of(*input)) return std::nullopt;
   }
-  return view;
+  const auto row = [&](const at::Tensor& tensor, const void* data) {
+    return contiguous_tensor(const_cast<void*>(data), to_dtype(tensor.scalar_type()),
+                             {model.numel()});
+  };
+  Operands flat{.result = out.defined() ? out : empty_as(model, model.sizes())};
+  flat.output = row(flat.result, flat.result.mutable_data_ptr());
+  for (size_t i = 0; const at::Tensor* input : inputs) {
+    flat.inputs.at(i++) = row(*input, input->const_data_ptr());
+  }
+  return flat;
 }
 
-bool fits_plugin(const at::TensorIteratorBase& iterator) {
-  return iterator.numel() > 0 && iterator.ndim() <= ANYNPU_MAX_DIMS;
+// The iterator brings ATen's broadcasting, overlap checks, resizing and choice of strides.
+std::optional<Operands> line_up(anynpu_op_kind kind, const at::Tensor& out, Inputs inputs) {
+  if (auto flat = line_up_flat(out, inputs)) return flat;
+  at::TensorIteratorConfig config;
+  const bool computes = kind == ANYNPU_OP_ELTWISE;
+  config.set_check_mem_overlap(kind != ANYNPU_OP_FILL).resize_outputs(computes);
+  config.check_all_same_dtype(computes).check_all_same_device(computes);
+  config.add_output(out);
+  for (const at::Tensor* input : inputs) config.add_const_input(*input);
+  const at::TensorIterator iterator = config.build();
+  const int dims = iterator.ndim();
+  if (iterator.numel() == 0 || dims > ANYNPU_MAX_DIMS) return std::nullopt;
+
+  const auto view = [&](int operand) {
+    Tensor t{.data = iterator.data_ptr(operand),
+             .dtype = to_dtype(iterator.dtype(operand)),
+             .dims = dims};
+    for (int d = 0; d < dims; ++d) {
+      t.shape[dims - 1 - d] = iterator.shape()[d];
+      t.strides[dims - 1 - d] =
+          iterator.strides(operand)[d] / static_cast<int64_t>(size_of(t.dtype));
+    }
+    return t;
+  };
+  Operands operands{.result = iterator.output(), .output = view(0)};
+  for (int i = 0; i < iterator.ninputs(); ++i) operands.inputs.at(i) = view(i + 1);
+  return operands;
 }
 
 // ---- Elementwise ----
 
-Result fold(std::initializer_list<const at::Tensor*> inputs, const at::Tensor& out,
-            anynpu_reduce_op reduce, std::span<const double> coefficients = {}) {
+Result fold(Inputs inputs, const at::Tensor& out, anynpu_reduce_op reduce,
+            std::span<const double> coefficients = {}) {
   const at::Tensor& first = **inputs.begin();
   const c10::ScalarType type = first.scalar_type();
   if (!is_float_type(type) && type != at::kInt && type != at::kLong) return std::nullopt;
-  if (out.defined() && !matches(out, first)) return std::nullopt;
-
-  // The iterator brings ATen's broadcasting, overlap checks, resizing and choice of strides.
-  at::TensorIteratorConfig config;
-  config.add_output(out);
-  for (const at::Tensor* input : inputs) {
-    if (!matches(*input, first)) return std::nullopt;
-    config.add_const_input(*input);
+  const auto matches_first = [&](const at::Tensor* tensor) { return matches(*tensor, first); };
+  if (!std::ranges::all_of(inputs, matches_first) || (out.defined() && !matches(out, first))) {
+    return std::nullopt;
   }
-  const at::TensorIterator iterator = config.build();
-  if (!fits_plugin(iterator)) return std::nullopt;
-  const Tensor output = operand_view(iterator, 0);
-  if (!is_contiguous(output)) return std::nullopt;
-  std::array<Tensor, 2> views;
-  for (int i = 0; i < iterator.ninputs(); ++i) views.at(i) = operand_view(iterator, i + 1);
-  const Op op = make_op(ANYNPU_OP_ELTWISE, std::span(views).first(inputs.size()), {&output, 1},
-                        reduce, coefficients);
-  return launch(op, iterator.output(), first.device());
+  const std::optional<Operands> lined = line_up(ANYNPU_OP_ELTWISE, out, inputs);
+  if (!lined || !is_contiguous(lined->output)) return std::nullopt;
+  const Op op = make_op(ANYNPU_OP_ELTWISE, std::span(lined->inputs).first(inputs.size()),
+                        {&lined->output, 1}, reduce, coefficients);
+  return launch(op, lined->result, first.device());
 }
 
 // A Python number beside a floating tensor, which leaves the result's dtype alone.
@@ -100,7 +143,7 @@ Result add(Arguments arguments, const at::Tensor& out) {
   if (!is_real(alpha)) return std::nullopt;
   // Saves a device the trip through the host. Half types would round the number too early.
   if (!host_memory() && is_number_for(other, self) && self.itemsize() >= sizeof(float)) {
-    other = at::empty({}, self.options()).fill_(other.item());
+    other = empty_as(self, {}).fill_(other.item());
   }
   const std::array coefficients{1.0, Sign * alpha.toDouble()};
   const bool floating = is_float_type(self.scalar_type());
@@ -146,7 +189,7 @@ Result multiply_matrices(const at::Tensor& x, const at::Tensor& w, int64_t dims,
       return std::nullopt;
     }
   }
-  const at::Tensor result = out.defined() ? out : at::empty(shape, x.options());
+  const at::Tensor result = out.defined() ? out : empty_as(x, shape);
   const Tensor output = view_of(result);
   std::array<Tensor, 3> inputs{view_of(x), view_of(w)};
   // With beta 0, ATen ignores the bias even where it is NaN.
@@ -182,14 +225,11 @@ Result fill_with(const at::Scalar& value, const at::Tensor& out) {
   const bool known =
       is_float_type(type) || c10::isComplexType(type) || c10::isIntegralType(type, true);
   if (!known || !find_dtype(type) || is_lazy(out)) return std::nullopt;
-  at::TensorIteratorConfig config;
-  config.set_check_mem_overlap(false).check_all_same_dtype(false).resize_outputs(false);
-  config.add_output(out);
-  const at::TensorIterator iterator = config.build();
-  if (!fits_plugin(iterator)) return std::nullopt;
+  const std::optional<Operands> lined = line_up(ANYNPU_OP_FILL, out, {});
+  if (!lined) return std::nullopt;
+  Op op = make_op(ANYNPU_OP_FILL, {}, {&lined->output, 1});
+  // ATen's conversion refuses a value that does not fit.
   const at::Tensor element = at::detail::scalar_tensor_static(value, type, at::kCPU);
-  const Tensor output = operand_view(iterator, 0);
-  Op op = make_op(ANYNPU_OP_FILL, {}, {&output, 1});
   op.value = element.const_data_ptr();
   return launch(op, out, out.device());
 }
@@ -214,13 +254,10 @@ Result copy_within(const at::Tensor& to, const at::Tensor& from, c10::Device dev
   if (needs_conversion(to, from) && !(is_narrow_float(to) && is_narrow_float(from)))
     return std::nullopt;
   if (!find_dtype(to.scalar_type())) return std::nullopt;
-  at::TensorIteratorConfig config;
-  config.add_output(to).add_const_input(from).resize_outputs(false);
-  const at::TensorIterator iterator =
-      config.check_all_same_dtype(false).check_all_same_device(false).build();
-  if (!fits_plugin(iterator)) return std::nullopt;
-  const Tensor input = operand_view(iterator, 1);
-  const Tensor output = operand_view(iterator, 0);
+  const std::optional<Operands> lined = line_up(ANYNPU_OP_COPY, to, {&from});
+  if (!lined) return std::nullopt;
+  const Tensor& input = lined->inputs[0];
+  const Tensor& output = lined->output;
   if (input.data == output.data && input.dtype == output.dtype &&
       std::ranges::equal(strides_of(input), strides_of(output))) {
     return Served{to, Route::kNative};

@@ -1,6 +1,4 @@
 // Sends each op to the plugin or to its CPU kernel, and counts where it went.
-#include <c10/core/DeviceGuard.h>
-
 #include <atomic>
 #include <set>
 
