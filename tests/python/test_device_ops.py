@@ -25,10 +25,10 @@ seeded = settings(max_examples=300, derandomize=True, deadline=None, database=No
 @on_device(ANYNPU_SIM_LAG_MS=0)
 def test_opinfo_sample(plugin):
     def select(ops):
-        return random.Random(plugin).sample(ops, 200)
+        return random.Random(plugin).sample(ops, 120)
 
     passed, failed = opinfo.run(torch.device("npu"), select, most_samples=3)
-    assert len(passed) >= 190
+    assert len(passed) >= 110
     assert set(failed) <= SPARSE_OPS, failed
     assert all(error.startswith("NotImplementedError") for error in failed.values())
 

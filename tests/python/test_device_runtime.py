@@ -161,7 +161,9 @@ def test_pageable_memory_may_be_reused_after_a_non_blocking_copy(plugin):
     x = host.to("npu", non_blocking=True)
     host.zero_()
     assert x.sum().item() == 1000 and not host.is_pinned()
-    loader = torch.utils.data.DataLoader(range(4), batch_size=2, pin_memory=True, num_workers=1)
+    loader = torch.utils.data.DataLoader(
+        range(4), batch_size=2, pin_memory=True, num_workers=1, multiprocessing_context="fork"
+    )
     assert [(batch.is_pinned(), batch.npu().sum().item()) for batch in loader] == [(1, 1), (1, 5)]
     torch.accelerator.empty_host_cache()
 

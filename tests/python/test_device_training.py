@@ -108,6 +108,18 @@ def test_tensor_parallel(plugin):
         assert halves[0].equal(halves[1]) == halves_agree
 
 
+def enable_after_init(rank, size):
+    import anynpu
+
+    x = torch.ones(2, device=anynpu.enable_device())
+    dist.all_reduce(x)
+    return x.tolist()
+
+
+def test_a_group_made_before_enable_device_takes_device_tensors():
+    assert run_ranks(enable_after_init, 2, env=plugin_env(SIMULATED[0])) == [[2, 2]] * 2
+
+
 def resume_and_save(rank, size, folder, step):
     model = sharded(new_model(seed=step))
     optimizer = new_optimizer(model)
