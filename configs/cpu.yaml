@@ -11,5 +11,9 @@ plugins:
       # Ranks with different values never share memory, even on one host.
       # host_id: a
 
+      # Whether large matmuls run on oneDNN rather than on the plugin's Highway kernels.
+      # Default: where oneDNN has AMX, SVE or Arm Compute Library kernels.
+      # onednn: true
+
 # Records calls for `python -m anynpu replay`.
 # dump: {dir: ./dump, ops: [matmul_all_reduce], tensors: true}

@@ -77,6 +77,7 @@ def check_order(rank, size, device, backend):
     x, w = torch.ones(256, 3, device=device), torch.ones(3, 256, device=device)
     other = torch.full((100_000,), rank + 1.0, device=device)
     torch._dynamo.reset()
+    torch._inductor.config.fx_graph_cache = False  # a cached graph would hide a change of order
     total, z, *y = torch.compile(step, backend=backend, fullgraph=True)(x, w, other)
     assert_close(total.cpu(), torch.full((100_000,), 3.0))
     assert_close(z.cpu(), torch.full((2, 6), 12.0))

@@ -13,11 +13,11 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from anynpu.__main__ import main
 from torch.testing import assert_close
 
 import anynpu
 import simulator
+from anynpu.__main__ import main
 from ranks import PLUGIN_CONFIGS, ROOT, launch, run_alone, run_ranks
 
 
@@ -118,7 +118,7 @@ def test_replay_names_what_is_wrong_with_a_dump(cpu_dump, tmp_path):
         ("\ufeff" + clean.replace("\n", "\r\n"), 0, "All within tolerance"),
         (clean.replace('"version":1', '"version":9'), 2, "jsonl:1: the format version is 9"),
         (clean.replace('"name"', "name", 1), 2, "jsonl:2: not JSON"),
-        (clean.replace("[6,40]", "[6,4000]", 1), 2, "jsonl:2: cannot be rerun"),
+        (clean.replace("[6,40]", "[6,4000]", 1), 2, "[6, 4000] comes with 960 bytes"),
         (clean.replace("[40,1]", "[-40,1]", 1), 2, "impossible shape or strides"),
     ]:
         file.write_text(damaged)

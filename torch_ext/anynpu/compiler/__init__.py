@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config, list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import (
@@ -21,7 +21,7 @@ from torch._inductor.custom_graph_pass import (
     get_hash_for_files,
 )
 
-from . import _lowering  # noqa: F401 - registers with Inductor
+from .._inductor import register_lowerings
 from ._eltwise import fold_eltwise
 from ._fusion import fusable_groups, fuse_collectives
 from ._matmul import use_plugin_matmul
@@ -31,6 +31,7 @@ from ._regions import outline_regions
 
 class _InductorPass(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
+        register_lowerings()
         fuse_collectives(graph)
         use_plugin_matmul(graph)
 

@@ -14,7 +14,7 @@ from ._nodes import aten, calls, emit, erase_unused, linear_parts, operands, siz
 from ._rows import Rearrangement
 
 _c10d = torch.ops._c10d_functional
-_AFTER_MATMUL = {
+_AFTER_MATMUL: dict[object, torch._ops.OpOverload] = {
     _c10d.all_reduce.default: torch.ops.npu.matmul_all_reduce.default,
     _c10d.reduce_scatter_tensor.default: torch.ops.npu.matmul_reduce_scatter.default,
 }
