@@ -2,10 +2,14 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/util/accumulate.h>
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <memory>
 #include <ranges>
 
 #include "bridge.h"
@@ -18,12 +22,68 @@ constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
 std::string dtype_name(c10::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
 
 // With 4 KiB pages, first touching a large output can take a third as long as computing it.
-void advise_huge_pages(void* data, size_t bytes) {
+void advise(void* data, size_t bytes, int advice) {
   const auto address = reinterpret_cast<uintptr_t>(data);
   const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
   const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
 }
+
+// malloc gives blocks above 32 MiB back to the kernel, which then has to zero the next ones. This
+// keeps the last two that were freed, marked so that the kernel may still take their pages.
+class OutputAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    std::unique_ptr<Block> block = bytes >= kLeastKept ? take(bytes) : nullptr;
+    if (!block) {
+      block = std::make_unique<Block>(c10::GetCPUAllocator()->allocate(bytes), bytes);
+      advise(block->memory.get(), bytes, MADV_HUGEPAGE);
+    }
+    void* data = block->memory.get();
+    return {data, block.release(), &release, c10::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  static constexpr size_t kLeastKept = size_t{32} << 20;
+
+  struct Block {
+    c10::DataPtr memory;
+    size_t bytes;
+  };
+
+  // Frees the kept blocks if none fits, so that they do not add to a new peak.
+  static std::unique_ptr<Block> take(size_t bytes) {
+    std::unique_ptr<Block> newer(kept[0].exchange(nullptr));
+    std::unique_ptr<Block> older(kept[1].exchange(nullptr));
+    const auto fits = [&](const std::unique_ptr<Block>& block) {
+      return block && block->bytes >= bytes && block->bytes - bytes <= bytes / 8;
+    };
+    if (!fits(newer)) std::swap(newer, older);
+    if (!fits(newer)) return nullptr;
+    keep(older.release());
+    return newer;
+  }
+
+  static void keep(Block* block) {
+    for (auto& place : kept) {
+      if (block != nullptr) block = place.exchange(block);
+    }
+    delete block;
+  }
+
+  static void release(void* context) {
+    std::unique_ptr<Block> block(static_cast<Block*>(context));
+    if (block->bytes < kLeastKept) return;
+    advise(block->memory.get(), block->bytes, MADV_FREE);
+    keep(block.release());
+  }
+
+  static inline std::array<std::atomic<Block*>, 2> kept{};
+};
 
 }  // namespace
 
@@ -82,9 +142,12 @@ size_t Checks::choice(std::string_view name, std::string_view value,
 
 at::Tensor empty_output(c10::SymIntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
   if (!device.is_cpu()) return at::empty_symint(shape, at::TensorOptions(device).dtype(dtype));
-  at::Tensor output = at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(shape), dtype);
-  if (output.nbytes() >= 2 * kHugePage) advise_huge_pages(output.data_ptr(), output.nbytes());
-  return output;
+  const c10::IntArrayRef sizes = C10_AS_INTARRAYREF_SLOW(shape);
+  const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
+  if (bytes < 2 * kHugePage) return at::detail::empty_cpu(sizes, dtype);
+  static auto* const allocator = new OutputAllocator;  // outlives every tensor
+  return at::detail::empty_generic(sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   dtype, std::nullopt);
 }
 
 Shape with_last_dim(const at::Tensor& tensor, c10::SymInt extent) {
