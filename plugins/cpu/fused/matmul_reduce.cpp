@@ -73,8 +73,7 @@ class MatmulReduce {
     const int64_t step = std::min(cols, kColumnStep);
     tiling_.tile_cols = std::min(y_.cols, even_part(y_.cols, cols / step * step, step));
     // A narrow matrix makes up for it in rows.
-    const int64_t area = std::min(room, kPanelRows * kPanelCols / blocks_);
-    tiling_.tile_rows = rows * std::max<int64_t>(area / (rows * tiling_.tile_cols), 1);
+    tiling_.tile_rows = rows * std::max<int64_t>(room / (rows * tiling_.tile_cols), 1);
   }
 
   // Among more than two ranks, reading every slot in full costs too much: each rank sums a share of

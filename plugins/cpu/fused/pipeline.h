@@ -11,9 +11,9 @@
 
 namespace anynpu::cpu::fused {
 
-// Enough rows to pay for reading a panel of weights, and enough columns to pay for reading them.
+// Enough rows of x to pay for reading a panel of w, and as many columns as then fill a slot.
 inline constexpr int64_t kPanelRows = 192;
-inline constexpr int64_t kPanelCols = 1024;
+inline constexpr int64_t kPanelCols = 1344;
 // How far a rank may run ahead of its peers, or behind them, without anyone waiting.
 inline constexpr int64_t kLag = Exchange::kDepth / 2;
 

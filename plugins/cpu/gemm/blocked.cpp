@@ -14,17 +14,19 @@
 namespace anynpu::cpu::gemm {
 namespace {
 
-// With up to this many rows of x, w is read where it lies: packing would not pay for itself.
-constexpr int64_t kStreamedRows = 24;
+// With up to this many rows of x, packing w would not pay for itself. Pairs halve the limit.
+constexpr int64_t kStreamedRows = 28;
+// An operand up to this thin is multiplied as dot products.
 constexpr int64_t kDotRows = 12;
 constexpr int64_t kDotCols = 8;
 // A block of x and a strip of w, both this deep, stay in L2 together.
 constexpr int64_t kDepthBytes = 2560;
 constexpr int64_t kBlockRows = 192;
+// A packed panel of w, and the sums that are carried from one such panel to the next, stay in L3.
 constexpr int64_t kPanelCols = 1024;
 constexpr int64_t kCarriedRows = 1152;
-constexpr int64_t kStreamedDepth = 16;
-constexpr int64_t kPanelPerRow = 2;
+// What certainly stays in L2.
+constexpr int64_t kNearBytes = 256 << 10;
 
 // This thread's memory for packed blocks and sums. It is bounded by the block sizes above.
 std::byte* scratch(size_t bytes) {
@@ -58,13 +60,12 @@ class BlockedProduct {
     if (streams) {
       // Few rows of w at a time, so that the hardware prefetcher follows each one.
       const bool is_narrow = product.w.row_stride * product.w.element_bytes() <= 512;
-      depth_ = round_up(is_narrow ? 8 * kStreamedDepth : kStreamedDepth, values);
-      panel_cols_ = even_part(n, (int64_t{256} << 10) / (m * word), kColumnStep);
+      depth_ = is_narrow ? 128 : (m <= 2 ? 8 : 32);
+      panel_cols_ = even_part(n, kNearBytes / (m * word), kColumnStep);
     } else {
       depth_ = even_part(k, kDepthBytes / word * values, 32);
       // With few rows, a narrow panel is still in L2 when it is used.
-      panel_cols_ =
-          even_part(n, std::clamp(kPanelPerRow * m, kColumnStep, kPanelCols), kColumnStep);
+      panel_cols_ = even_part(n, std::clamp(4 * m, kColumnStep, kPanelCols), kColumnStep);
     }
     block_rows_ = even_part(m, kBlockRows, kStripRows);
     const bool carries = k > depth_;
@@ -122,6 +123,9 @@ class BlockedProduct {
       kernels_.pack(w, block.w);
     }
 
+    // A shallow product is bound by writing y, which is fastest row by row.
+    const bool is_shallow = !streams && block.depth * kernels_.word_bytes <= kDepthBytes / 8;
+    block.band_rows = is_shallow ? kTileRows : block_rows_;
     for (block.row = first_row; block.row < end_row; block.row += block_rows_) {
       block.rows = std::min(block_rows_, end_row - block.row);
       block.x = strips_of_x(product_.x.block(block.row, k, block.rows, values), block.depth);
@@ -190,7 +194,9 @@ void multiply_blocked(const Product& product) {
   int64_t streamed = 0;
   if (product.packed.data == nullptr) {
     if (multiply_as_dots(product, kernels)) return;
-    if (m <= kStreamedRows && product.w.col_stride == 1) streamed = n - (n % kernels.strip_cols);
+    if (m * kernels.values_per_word <= kStreamedRows && product.w.col_stride == 1) {
+      streamed = n - (n % kernels.strip_cols);
+    }
   }
   if (streamed > 0) BlockedProduct(product.block(0, 0, m, streamed), kernels, true).run();
   if (streamed < n) {

@@ -112,18 +112,30 @@ constexpr auto tile_kernels(std::index_sequence<kIndex...> /*indices*/) {
                     kStreams ? kTileVectors : (kIndex / kTileRows) + 1 > ...};
 }
 
+// finish() for the commonest tile: whole, and with nothing to add.
+template <typename W>
+HWY_INLINE void round_tile(const typename W::Sum* sums, const Matrix& y, int64_t row, int64_t col) {
+  const int64_t stride = y.row_stride;
+  auto* to = static_cast<W::Stored*>(y.data) + (row * stride) + col;
+#pragma GCC unroll 24
+  for (int i = 0; i < kTileRows * kTileVectors; ++i) {
+    W::narrow(hn::Load(typename W::D(), sums + (i * W::kLanes)),
+              to + (i / kTileVectors * stride) + (i % kTileVectors * W::kLanes));
+  }
+}
+
 template <typename W, bool kStreams>
-void multiply_block(const Block& block) {
+void multiply_band(const Block& block, int64_t first_row, int64_t end_row) {
   using Source = std::conditional_t<kStreams, W, typename W::Packed>;
   using Sum = W::Sum;
   constexpr int64_t kCols = kTileVectors * W::kLanes;
   static constexpr auto kKernels =
       tile_kernels<Source, kStreams>(std::make_index_sequence<kTileRows * kTileVectors>());
   const Product* product = block.product;
-  const bool is_plain = product != nullptr && product->alpha == 1 &&
-                        product->bias.data == nullptr && product->y.element_bytes() == sizeof(Sum);
+  const bool is_plain = product != nullptr && product->alpha == 1 && product->bias.data == nullptr;
+  const bool stores_sums = is_plain && product->y.element_bytes() == sizeof(Sum);
   // Each tile of a strip fetches its share of the next strip.
-  const int64_t share = (kCols * sizeof(Sum) * kTileRows + block.rows - 1) / block.rows;
+  const int64_t share = (kCols * sizeof(Sum) * kTileRows / (end_row - first_row)) + 1;
   HWY_ALIGN Sum finished[kTileRows * kCols];
   Tile tile{.depth = block.depth,
             .x_lane_stride = block.x.lane_stride,
@@ -139,18 +151,17 @@ void multiply_block(const Block& block) {
     tile.w = w;
     w += block.w.strip_stride;
     tile.prefetch = j + kCols < block.cols ? w : block.next_w;
-    for (int64_t i = 0; i < block.rows; i += kTileRows) {
-      const int64_t rows = std::min(kTileRows, block.rows - i);
+    for (int64_t i = first_row; i < end_row; i += kTileRows) {
+      const int64_t rows = std::min(kTileRows, end_row - i);
       tile.x = block.x.data + (i / kStripRows * block.x.strip_stride) +
                (i % kStripRows * block.x.lane_stride);
-      Sum* carry = block.sums == nullptr
-                       ? nullptr
-                       : static_cast<Sum*>(block.sums) + (i * block.sums_stride) + j;
+      Sum* carry = static_cast<Sum*>(block.sums);
+      if (carry != nullptr) carry += (i * block.sums_stride) + j;
       tile.carry = block.is_first ? nullptr : carry;
       if (product == nullptr) {
         tile.sums = carry;
         tile.sums_stride = block.sums_stride;
-      } else if (is_plain && cols == vectors * W::kLanes) {
+      } else if (stores_sums && cols == vectors * W::kLanes) {
         tile.sums_stride = product->y.row_stride;
         tile.sums = static_cast<Sum*>(product->y.data) + ((block.row + i) * tile.sums_stride) +
                     block.col + j;
@@ -159,11 +170,21 @@ void multiply_block(const Block& block) {
         tile.sums_stride = kCols;
       }
       kKernels[((vectors - 1) * kTileRows) + rows - 1](tile);
-      if (tile.sums == finished) {
+      tile.prefetch += tile.prefetch_step * block.depth;
+      if (product == nullptr || tile.sums != finished) continue;
+      if (is_plain && rows == kTileRows && cols == kCols) {
+        round_tile<W>(finished, product->y, block.row + i, block.col + j);
+      } else {
         finish<W>(*product, {finished, kCols, block.row + i, block.col + j, rows, cols});
       }
-      tile.prefetch += tile.prefetch_step * block.depth;
     }
+  }
+}
+
+template <typename W, bool kStreams>
+void multiply_block(const Block& block) {
+  for (int64_t row = 0; row < block.rows; row += block.band_rows) {
+    multiply_band<W, kStreams>(block, row, std::min(row + block.band_rows, block.rows));
   }
 }
 

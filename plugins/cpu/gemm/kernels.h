@@ -33,6 +33,7 @@ struct Block {
   int64_t rows = 0;
   int64_t cols = 0;
   int64_t depth = 0;
+  int64_t band_rows = 0;  // the rows that meet each strip of w in turn; a multiple of kTileRows
   const std::byte* next_w = nullptr;  // the packed strip that is needed after this block's last one
 
   // Carries sums between passes; rows are padded to whole strips.
