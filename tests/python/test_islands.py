@@ -275,7 +275,7 @@ def run_programs(commands, environments):
 
 @pytest.fixture
 def network_namespaces():
-    """Two new ones with their own /dev/shm, joined by a link. Gives the command that enters each."""
+    """Two linked ones, each with its own /dev/shm. Gives the commands that enter them."""
     if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
         pytest.skip("needs iproute2 and util-linux")
     if os.geteuid() != 0 or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
@@ -308,7 +308,7 @@ def test_hosts_are_told_apart_by_themselves(network_namespaces, tmp_path):
 
 
 def train_together(rank, size):
-    """Returns the bits of the trained weights and of a fused op's result."""
+    """Returns the bits of each step's gradients and of a fused op's result."""
     import anynpu
 
     assert anynpu.plugin().name == list(PLUGIN_CONFIGS)[rank]
@@ -320,16 +320,18 @@ def train_together(rank, size):
 
     def train(model, device, rows):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        gradients = []
         for step in range(4):
             x = data(step, 12 * 16).view(12, 16)[rows].to(device)
             (model(x) - x[:, :4]).square().mean().backward()
+            gradients.extend(weight.grad.cpu().flatten().clone() for weight in model.parameters())
             optimizer.step()
             optimizer.zero_grad()
-        return torch.cat([weight.detach().cpu().flatten() for weight in model.parameters()])
+        return torch.cat(gradients)
 
     shared = torch.nn.parallel.DistributedDataParallel(new_model().to("npu"))
-    weights = train(shared, "npu", slice(4 * rank, 4 * rank + 4))
-    torch.testing.assert_close(weights, train(new_model(), "cpu", slice(None)))
+    gradients = train(shared, "npu", slice(4 * rank, 4 * rank + 4))
+    torch.testing.assert_close(gradients, train(new_model(), "cpu", slice(None)))
 
     xs = [data(r, 8 * 16, torch.bfloat16).view(8, 16) for r in range(size)]
     bias = data(9, 8, torch.bfloat16)
@@ -342,7 +344,7 @@ def train_together(rank, size):
     sent = dist.isend(token, (rank + 1) % size)
     assert dist.recv(received := torch.empty_like(token)) == received.item() == (rank - 1) % size
     sent.wait()
-    return weights.view(torch.int32).tolist(), y.view(torch.int16).tolist()
+    return gradients.view(torch.int32).tolist(), y.view(torch.int16).tolist()
 
 
 def test_three_vendors_train_together_and_get_the_same_bits():

@@ -4,6 +4,8 @@
 #include "backend/gloo_transport.h"
 
 #include <ATen/ops/from_blob.h>
+#include <c10/util/ScopeExit.h>
+#include <sched.h>
 
 #include <atomic>
 #include <mutex>
@@ -52,10 +54,23 @@ bool unless_gone(const Body& body) {
   }
 }
 
+// Gloo's thread spins while another holds a connection's lock. If it had pushed that one off its
+// CPU on waking, it would spin for a whole time slice. Threads inherit a policy that forbids this.
+c10::intrusive_ptr<c10d::Backend> with_polite_threads(
+    const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo) {
+  const sched_param no_priority{};
+  const bool changed =
+      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &no_priority) == 0;
+  const auto restore = c10::make_scope_exit([&] {
+    if (changed) sched_setscheduler(0, SCHED_OTHER, &no_priority);
+  });
+  return make_gloo();
+}
+
 class GlooTransport final : public Transport {
  public:
   explicit GlooTransport(const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo)
-      : gloo_(make_gloo()), peers_(gloo_->getSize()) {
+      : gloo_(with_polite_threads(make_gloo)), peers_(gloo_->getSize()) {
     // These two sends stay pending until the peer asks, which then needs no thread of ours.
     for_each_peer([&](int rank, Peer& peer) {
       peer.listening = start_receive(rank, kFarewell, &peer.farewell, sizeof(Farewell));

@@ -11,6 +11,7 @@ namespace {
 constexpr Milliseconds kRollCallTime{400};
 constexpr Milliseconds kLingerAfterFailure{500};
 constexpr Milliseconds kLingerWhenLeaving{2000};
+constexpr std::string_view kVanished = "has exited, was killed or was cut off";
 
 // Followed by the failure's text.
 struct FarewellHead {
@@ -133,16 +134,17 @@ void Link::break_with(const Error& error, bool is_leaving) {
 std::optional<Link::Departure> Link::departure_of(int peer) {
   const auto words = peer != place_.rank ? transport_->farewell_of(peer) : std::nullopt;
   if (!words) return std::nullopt;
-  const auto gone = [&](std::string_view how) {
-    return Error(ANYNPU_PEER_FAILED, std::format("rank {} {}", place_.labels[peer], how));
-  };
-  if (words->empty()) return Departure{gone("has exited, was killed or was cut off"), false, 0};
+  if (words->empty()) return Departure{gone(peer, kVanished), false, 0};
   FarewellHead head{};
   std::memcpy(&head, words->data(), sizeof(head));
-  if (head.status == ANYNPU_OK) return Departure{gone("has left the group"), true, head.calls};
+  if (head.status == ANYNPU_OK) return Departure{gone(peer, "has left the group"), true, head.calls};
   const Error failure(static_cast<anynpu_status>(head.status), words->substr(sizeof(head)));
   break_with(failure, false);
   return Departure{failure, false, 0};
+}
+
+Error Link::gone(int peer, std::string_view how) const {
+  return {ANYNPU_PEER_FAILED, std::format("rank {} {}", place_.labels[peer], how)};
 }
 
 void Link::adopt_failures() {
@@ -153,8 +155,8 @@ Error Link::loss_of(int peer, std::string_view symptom) {
   const auto departure = broken_ ? std::nullopt : departure_of(peer);
   if (broken_) return {failure_->status(), failure_->what()};
   if (departure) return departure->error;
-  return {ANYNPU_PEER_FAILED,
-          std::format("the connection to rank {} failed: {}", place_.labels[peer], symptom)};
+  log(ANYNPU_LOG_DEBUG, symptom);
+  return gone(peer, kVanished);
 }
 
 void Link::watch() {

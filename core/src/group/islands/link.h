@@ -69,11 +69,12 @@ class Link {
   void check() const;
   [[nodiscard]] bool is_broken() const { return broken_; }
   std::optional<Departure> departure_of(int peer);
-  // Why the peer can't be reached; the symptom is shown if nothing better is known.
+  // Why the peer can't be reached.
   Error loss_of(int peer, std::string_view symptom);
 
  private:
   void break_with(const Error& error, bool is_leaving);
+  [[nodiscard]] Error gone(int peer, std::string_view how) const;
   void adopt_failures();
   void watch();
   void tick();
