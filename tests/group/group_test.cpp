@@ -153,10 +153,10 @@ TEST(Islands, TwoAndOneConform) { expect_conformance(Job(kTwoAndOne), true); }
 TEST(Islands, LoneRanksConform) { expect_conformance(Job({0, 1, 2})); }
 TEST(Islands, InterleavedRanksConform) { expect_conformance(Job(kInterleaved)); }
 
-// Rank `from` holds value(from, to, i) for rank `to`.
-void check_random_collective(Rank& rank, std::mt19937& random, size_t most) {
+// The longest parts have from `least` to `most` elements.
+void check_random_collective(Rank& rank, std::mt19937& random, anynpu_collective_kind kind,
+                             size_t least, size_t most) {
   const int size = rank.group->size();
-  const auto kind = static_cast<anynpu_collective_kind>(1 + (random() % 8));
   const bool has_root = kind == ANYNPU_BROADCAST || kind == ANYNPU_REDUCE ||
                         kind == ANYNPU_GATHER || kind == ANYNPU_SCATTER;
   const int root = has_root ? static_cast<int>(random() % size) : 0;
@@ -170,7 +170,8 @@ void check_random_collective(Rank& rank, std::mt19937& random, size_t most) {
       kind == ANYNPU_ALL_GATHER || kind == ANYNPU_GATHER || kind == ANYNPU_ALL_TO_ALL;
   const auto part = [&](int from, int to) {
     const size_t key = has_parts ? (takes_each ? from * 7 : 0) + (sends_each ? to * 13 : 0) : 0;
-    std::vector<int32_t> values(((seed + (key * 2654435761U)) % most) >> (key % 3 * 4));
+    std::vector<int32_t> values((least + ((seed + (key * 2654435761U)) % (most - least))) >>
+                                (key % 3 * 4));
     std::iota(values.begin(), values.end(), (from * 1000) + (sends_each ? to : 0));
     return values;
   };
@@ -215,24 +216,33 @@ TEST(Islands, RandomCallsOnRandomHostsAreRight) {
     }
     Job(hosts).run([&](Rank& rank) {
       std::mt19937 random(trial);
-      for (int call = 0; call < 30; ++call)
-        check_random_collective(rank, random, 40'000 >> (call % 3 * 3));
+      for (int call = 0; call < 24; ++call) {
+        const auto kind = static_cast<anynpu_collective_kind>(1 + (call % 8));
+        check_random_collective(rank, random, kind, 0, 40'000 >> (call % 3 * 3));
+      }
     });
   }
+}
+
+TEST(Islands, LargeCallsGoInPieces) {
   Job(kTwoAndOne).run([](Rank& rank) {
     std::mt19937 random(8);
-    for (int call = 0; call < 16; ++call) check_random_collective(rank, random, 1'800'000);
+    check_random_collective(rank, random, ANYNPU_BROADCAST, 4'300'000, 4'400'000);
+    check_random_collective(rank, random, ANYNPU_REDUCE, 4'300'000, 4'400'000);
+    check_random_collective(rank, random, ANYNPU_ALL_GATHER, 2'900'000, 3'000'000);
+    check_random_collective(rank, random, ANYNPU_REDUCE_SCATTER, 2'900'000, 3'000'000);
   });
 }
 
 TEST(Islands, EachHostSendsItsDataOnce) {
-  constexpr size_t kCount = 3'300'001;
+  constexpr size_t kCount = 8'500'001;
   Job job(kTwoAndTwo);
   job.run([](Rank& rank) {
     std::vector<int32_t> values(kCount);
     std::iota(values.begin(), values.end(), rank.index);
     rank.all_reduce(values, ANYNPU_INT32);
-    for (int32_t i = 0; const int32_t value : values) ASSERT_EQ(value, (4 * i++) + 6);
+    EXPECT_TRUE(std::all_of(values.begin(), values.end(),
+                            [i = 0](int32_t value) mutable { return value == (4 * i++) + 6; }));
   });
   const size_t sent =
       job.network.bytes_between([](int from, int to) { return from < 2 && to >= 2; });

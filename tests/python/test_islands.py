@@ -351,3 +351,17 @@ def test_three_vendors_train_together_and_get_the_same_bits():
     environments = [{"ANYNPU_CONFIG": config} for config in PLUGIN_CONFIGS.values()]
     results = run_ranks(train_together, 3, env=environments, device=True)
     assert results[0] == results[1] == results[2]
+
+
+def leave_during_device_work(rank, size):
+    dist.all_reduce(one := torch.ones(1, device="npu"))
+    assert one.item() == size
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="rank 1 has left"):
+            dist.all_reduce(one, async_op=True).wait(timedelta(seconds=60))
+
+
+@pytest.mark.parametrize("plugin", ["ascend", "cambricon"])
+def test_a_rank_that_leaves_is_noticed_where_the_sdk_is_silent(plugin):
+    environment = {"ANYNPU_CONFIG": PLUGIN_CONFIGS[plugin], "ANYNPU_SIM_SILENT_PEER_LOSS": 1}
+    run_ranks(leave_during_device_work, 2, env=environment, device=True)

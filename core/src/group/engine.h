@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -14,6 +15,8 @@
 #include "group/signature.h"
 
 namespace anynpu::group {
+
+using Clock = std::chrono::steady_clock;
 
 // For a receive that also waits elsewhere; as anynpu_completion's `claim`.
 using Claim = std::function<bool()>;
@@ -51,6 +54,8 @@ class Engine {
   virtual void abort(const std::string& reason) noexcept = 0;
   virtual void check_health() = 0;
 
+  // For engines on host memory: a rank that is known to have gone, in good order or not.
+  virtual std::optional<int> departed_rank() { return std::nullopt; }
   // For engines on host memory: returns all ranks' signatures, or throws if their calls differ.
   virtual std::vector<Signature> agree(const Signature& mine, const Context& context);
   // Throws unless the signatures show that the ranks agree on the parts' lengths too.

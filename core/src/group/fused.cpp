@@ -15,13 +15,17 @@ namespace {
 constexpr int64_t kMinChunkRows = 64;
 constexpr int64_t kMinChunkBytes = 256 << 10;
 constexpr int64_t kDefaultChunks = 8;
+// On the host each chunk costs a thread and a meeting of all ranks.
+constexpr int64_t kMinHostChunkBytes = 8 << 20;
 // Bounds the extra memory, also against the caller's `chunks`.
 constexpr int64_t kMaxChunkBytes = 32 << 20;
 
-int64_t rows_per_chunk(int64_t rows, int64_t row_bytes, int64_t chunks) {
+int64_t rows_per_chunk(int64_t rows, int64_t row_bytes, const FusedPlan& plan) {
+  int64_t chunks = plan.chunks;
+  const int64_t least_bytes = plan.on_host ? kMinHostChunkBytes : kMinChunkBytes;
   if (chunks == 0) {
-    chunks = std::clamp(std::min(rows / kMinChunkRows, rows * row_bytes / kMinChunkBytes),
-                        int64_t{1}, kDefaultChunks);
+    chunks = std::clamp(std::min(rows / kMinChunkRows, rows * row_bytes / least_bytes), int64_t{1},
+                        kDefaultChunks);
   }
   const int64_t most = std::max<int64_t>(kMaxChunkBytes / std::max<int64_t>(row_bytes, 1), 1);
   return std::clamp(ceil_div(rows, chunks), int64_t{1}, most);
@@ -70,7 +74,7 @@ class Pipeline {
         rows_(gathers_ ? x_.shape[0] : y_.shape[0]),
         columns_(gathers_ ? x_.shape[1] : y_.shape[1]),
         chunk_rows_(rows_per_chunk(
-            rows_, blocks_ * columns_ * static_cast<int64_t>(size_of(dtype_)), plan.chunks)) {}
+            rows_, blocks_ * columns_ * static_cast<int64_t>(size_of(dtype_)), plan)) {}
 
   Route run() {
     const int64_t chunks = ceil_div(rows_, chunk_rows_);
@@ -227,9 +231,11 @@ class Pipeline {
 FusedPlan agree_on_fused(const Op& op, bool native, Engine& host, const Context& context) {
   constexpr uint64_t kNative = 1;
   constexpr uint64_t kFloat32Partials = 2;
+  constexpr uint64_t kOnHost = 4;
   Signature mine = signature_of(op);
-  uint64_t offers =
-      (native ? kNative : 0) | (keeps_float32_partials(op, context) ? kFloat32Partials : 0);
+  uint64_t offers = (native ? kNative : 0) |
+                    (keeps_float32_partials(op, context) ? kFloat32Partials : 0) |
+                    (context.plugin->has(ANYNPU_HOST_MEMORY) ? kOnHost : 0);
   uint64_t chunks = op.chunks;
   const uint64_t free_extent = op.inputs[1].shape[op.kind == ANYNPU_OP_ALL_GATHER_MATMUL ? 1 : 0];
   mine.notes = {offers, chunks, free_extent};
@@ -241,6 +247,7 @@ FusedPlan agree_on_fused(const Op& op, bool native, Engine& host, const Context&
   }
   return {.native = (offers & kNative) != 0,
           .float32_partials = (offers & kFloat32Partials) != 0,
+          .on_host = (offers & kOnHost) != 0,
           .chunks = static_cast<int>(chunks)};
 }
 

@@ -11,6 +11,7 @@ namespace anynpu::group {
 struct FusedPlan {
   bool native = false;
   bool float32_partials = false;
+  bool on_host = false;
   int chunks = 0;
 };
 

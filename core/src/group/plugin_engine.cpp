@@ -10,6 +10,10 @@
 namespace anynpu::group {
 namespace {
 
+// Also in checks, which a stalled machine does not use up.
+constexpr Milliseconds kDesertedTime{1200};
+constexpr int kDesertedChecks = 10;
+
 // A posted message's callbacks, which free themselves.
 struct Posted {
   static void finish(void* user, anynpu_status status, const char* error, int32_t peer) {
@@ -40,6 +44,7 @@ PluginEngine::PluginEngine(Place place, const Plugin& plugin, int device, anynpu
             }),
       supported_(kCollectiveNames.size() * kDtypes.size() * kReduceOpNames.size() * 2) {
   if (host) staged_.emplace(std::move(host));
+  if (!plugin.has(ANYNPU_HOST_MEMORY) && size() > 1) latest_.emplace(plugin, device);
   const DeviceGuard guard(plugin, device);
   for (size_t k = 0; k < kCollectiveNames.size(); ++k) {
     const auto kind = static_cast<anynpu_collective_kind>(k);
@@ -99,12 +104,14 @@ void PluginEngine::launch(const Collective& c, const Context& context) {
   Workspace workspace(context);
   const anynpu_call call = workspace.call();
   plugin_.check(plugin_.comm.launch(comm_.get(), &c, &call));
+  if (latest_) latest_->record(context.stream);
 }
 
 void PluginEngine::launch(const Op& op, const Context& context) {
   Workspace workspace(context);
   const anynpu_call call = workspace.call();
   plugin_.check(plugin_.ops.launch(&op, &call));
+  if (latest_) latest_->record(context.stream);
 }
 
 Route PluginEngine::run(const Collective& collective, const Context& context) {
@@ -233,6 +240,35 @@ void PluginEngine::check_health() {
   if (staged_) staged_->check_health();
   const DeviceGuard guard(plugin_, device_);
   plugin_.check(plugin_.comm.async_error(comm_.get()));
+  if (latest_) check_not_deserted();
+}
+
+// An SDK may wait for ever for a rank that has left in good order. Had that rank done its share of
+// the collective, ours would end moments later.
+void PluginEngine::check_not_deserted() {
+  const std::lock_guard lock(watch_mutex_);
+  const auto departed = staged().host().departed_rank();
+  if (!departed || latest_->done()) {
+    stuck_checks_ = 0;
+  } else if (stuck_checks_++ == 0) {
+    stuck_since_ = Clock::now();
+  } else if (stuck_checks_ > kDesertedChecks && Clock::now() - stuck_since_ > kDesertedTime) {
+    fail(ANYNPU_PEER_FAILED, "rank {} has left the group", place().labels[*departed]);
+  }
+}
+
+// Nobody sends with this tag, so each receive ends when its peer goes; with a claim, it fails
+// alone.
+std::optional<int> PluginEngine::departed_rank() {
+  std::call_once(listening_, [&] {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      post_natively(
+          {.peer = peer, .tag = INT32_MIN}, {.timeout = kLongestTimeout},
+          [this, peer](int, const std::exception_ptr&) { departed_ = peer; }, [] { return false; });
+    }
+  });
+  return departed_ >= 0 ? std::optional<int>(departed_) : std::nullopt;
 }
 
 }  // namespace anynpu::group

@@ -13,8 +13,8 @@ namespace anynpu::group {
 namespace {
 
 // A call goes in pieces, three at a time, so that the links stay busy while ranks reduce and copy.
-constexpr size_t kPartBytes = 1 << 20;
-constexpr size_t kMaxPieceBytes = 16 << 20;
+// Smaller ones are slower: each message makes the caller and the transport contend for a lock.
+constexpr size_t kPieceBytes = 16 << 20;
 
 class Crossing {
  public:
@@ -112,9 +112,7 @@ class Crossing {
   }
 
   void run_in_pieces(size_t longest) {
-    const size_t part_bytes = std::min(kPartBytes, kMaxPieceBytes / place_.size());
-    const bool is_split = c_.kind == ANYNPU_ALL_REDUCE || c_.kind == ANYNPU_REDUCE;
-    const size_t step = part_bytes / element_ * (is_split ? place_.size() : 1);
+    const size_t step = kPieceBytes / element_ / common_parts(c_, place_).size();
     const size_t count = (longest + step - 1) / step;
     const Rewritten whole(c_, place_);
     std::deque<Piece> pieces;

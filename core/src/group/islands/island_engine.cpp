@@ -146,4 +146,6 @@ void IslandEngine::check_health() {
   }
 }
 
+std::optional<int> IslandEngine::departed_rank() { return link_.departed_rank(); }
+
 }  // namespace anynpu::group

@@ -137,7 +137,8 @@ std::optional<Link::Departure> Link::departure_of(int peer) {
   if (words->empty()) return Departure{gone(peer, kVanished), false, 0};
   FarewellHead head{};
   std::memcpy(&head, words->data(), sizeof(head));
-  if (head.status == ANYNPU_OK) return Departure{gone(peer, "has left the group"), true, head.calls};
+  if (head.status == ANYNPU_OK)
+    return Departure{gone(peer, "has left the group"), true, head.calls};
   const Error failure(static_cast<anynpu_status>(head.status), words->substr(sizeof(head)));
   break_with(failure, false);
   return Departure{failure, false, 0};
@@ -175,7 +176,10 @@ void Link::watch() {
 
 void Link::tick() {
   std::vector<std::optional<Departure>> departures(place_.size());
-  for (int peer = 0; peer < place_.size(); ++peer) departures[peer] = departure_of(peer);
+  for (int peer = 0; peer < place_.size(); ++peer) {
+    departures[peer] = departure_of(peer);
+    if (departures[peer] && departed_ < 0) departed_ = peer;
+  }
   {
     const std::lock_guard lock(mutex_);
     for (Transfer* transfer : awaited_) {

@@ -16,8 +16,6 @@
 
 namespace anynpu::group {
 
-using Clock = std::chrono::steady_clock;
-
 // A send or receive that has started.
 struct Transfer {
   std::unique_ptr<Transport::Request> request;
@@ -69,6 +67,10 @@ class Link {
   void check() const;
   [[nodiscard]] bool is_broken() const { return broken_; }
   std::optional<Departure> departure_of(int peer);
+  // As of the latest tick.
+  [[nodiscard]] std::optional<int> departed_rank() const {
+    return departed_ >= 0 ? std::optional<int>(departed_) : std::nullopt;
+  }
   // Why the peer can't be reached.
   Error loss_of(int peer, std::string_view symptom);
 
@@ -89,6 +91,7 @@ class Link {
   std::optional<Error> failure_;  // set once, before `broken_`
   std::atomic<bool> broken_ = false;
   bool is_leaving_ = false;
+  std::atomic<int> departed_ = -1;
   std::vector<Transfer*> awaited_;
 
   enum class Stage : uint8_t { kIdle, kMeeting, kMoving };
