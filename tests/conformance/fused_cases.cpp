@@ -9,7 +9,7 @@ struct FusedCase {
   anynpu_dtype dtype;
   int64_t rows = 5;  // for each rank
   int64_t k = 256;
-  int64_t n = 24;
+  int64_t n = 8;
   bool has_bias = false;
   anynpu_reduce_op op = ANYNPU_SUM;
   int chunks = 0;

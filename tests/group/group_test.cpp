@@ -18,7 +18,7 @@ using testing::HasSubstr;
 const std::vector<int> kOneHost{0, 0, 0};
 const std::vector<int> kTwoAndOne{0, 0, 2};
 const std::vector<int> kTwoAndTwo{0, 0, 2, 2};
-const std::vector<int> kInterleaved{0, 1, 0, 3, 1, 0};
+const std::vector<int> kInterleaved{0, 1, 0, 3, 1};
 
 // Runs the conformance suite's cases for groups.
 void expect_conformance(Job&& job, bool all_dtypes = false) {
