@@ -80,6 +80,7 @@ void Communicator::launch(std::string_view name, const anynpu_call& launch,
     track(name, launch);
   } catch (const Error& error) {
     if (!lock) lock.lock();
+    poll();  // as in abort()
     break_with(error);
     throw;
   }

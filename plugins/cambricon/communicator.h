@@ -61,7 +61,7 @@ class Communicator {
   void retire_finished();
   void break_with(const Error& cause);
 
-  std::mutex handle_mutex_;  // held during calls on the handle; taken before mutex_
+  std::mutex handle_mutex_;  // keeps a launch and the release apart; taken before mutex_
   cnclComm_t handle_;
   int device_;
 

@@ -34,6 +34,8 @@ void synchronize(Function wait, Args... args) {
   try {
     call(wait, args...);
   } catch (const Error& error) {
+    // The caller is about to free the work's buffers, so a wait that can still succeed must.
+    (void)(neuware().*wait)(args...);
     Communicator::report_lost_work(current_device(), error.what());
     throw;
   }

@@ -15,6 +15,8 @@ import torch.distributed as dist
 
 from ranks import BUILD, PLUGIN_CONFIGS, ROOT, run_alone, run_ranks
 
+NO_SDK = "plugin: cambricon\nplugins: {cambricon: {options: {sdk_path: none}}}"
+
 
 def _doctor(rank, size, *options):
     from anynpu.__main__ import main
@@ -42,7 +44,7 @@ def test_doctor_describes_the_chosen_plugin(plugin, facts):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ("plugin: cambricon\nplugins: {cambricon: {options: {sdk_path: none}}}", "libcnrt.so"),
+        (NO_SDK, "libcnrt.so"),
         ("plugin: tpu", "Config: invalid\n.*unknown plugin 'tpu'"),
     ],
 )
@@ -51,6 +53,14 @@ def test_doctor_says_why_a_plugin_does_not_load(config, cause, tmp_path):
     status, report = run_alone(_doctor, "--config", tmp_path / "config.yaml")
     assert status == 1
     assert re.search(cause, report), report
+
+
+def test_conformance_passes_on_the_suites_verdict(tmp_path, capfd):
+    from anynpu.__main__ import main
+
+    (tmp_path / "config.yaml").write_text(NO_SDK)
+    assert main(["conformance", str(tmp_path / "config.yaml")]) != 0
+    assert "could not load libcnrt.so" in "".join(capfd.readouterr())
 
 
 def run(*command, **variables):
@@ -83,14 +93,10 @@ def test_the_example_plugin_builds_from_the_installed_package_and_conforms(tmp_p
         assert result.returncode == 0, result.stdout + result.stderr
     config = built / "example.yaml"
 
-    suite = [sys.executable, "-m", "anynpu", "conformance"]
-    result = run(*suite, "--ranks", "2", ANYNPU_CONFIG=config, PYTHONPATH=package.parent)
+    suite = [sys.executable, "-m", "anynpu", "conformance", "--ranks", "2"]
+    result = run(*suite, ANYNPU_CONFIG=config, PYTHONPATH=package.parent)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"Total +\| +\d{4} \| +\d+ \| +0 \|", result.stdout), result.stdout
-    # The installed program finds the installed plugins, and its exit code comes through.
-    result = run(*suite, ANYNPU_PLUGIN="cambricon", PYTHONPATH=package.parent)
-    assert result.returncode != 0
-    assert "could not load libcnrt.so" in result.stdout + result.stderr
 
     outcomes = run_ranks(_use_example, 2, env={"ANYNPU_CONFIG": config}, device=True)
     assert outcomes == [("example", 1, 1)] * 2
