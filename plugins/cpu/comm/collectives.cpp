@@ -12,7 +12,7 @@ namespace anynpu::cpu {
 namespace {
 
 // What a rank writes in one step: small enough to stay in cache until it is read.
-constexpr size_t kStepBytes = size_t{128} << 10;
+constexpr size_t kStepBytes = size_t{256} << 10;
 // Below this, one round trip is worth more than sharing out the arithmetic.
 constexpr size_t kSharedReductionBytes = size_t{16} << 10;
 
