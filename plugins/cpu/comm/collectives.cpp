@@ -14,7 +14,7 @@ namespace {
 // What a rank writes in one step: small enough to stay in cache until it is read.
 constexpr size_t kStepBytes = size_t{256} << 10;
 // Below this, one round trip is worth more than sharing out the arithmetic.
-constexpr size_t kSharedReductionBytes = size_t{16} << 10;
+constexpr size_t kSharedReductionBytes = size_t{32} << 10;
 
 Bytes piece(Bytes whole, size_t at, size_t length) {
   return at < whole.size() ? whole.subspan(at, std::min(length, whole.size() - at)) : Bytes();
@@ -33,7 +33,6 @@ class Run {
         routes_(collective, *comm->peers),
         me_(rank_of(comm)),
         ranks_(size_of(comm)),
-        step_bytes_(is_crowded(comm) ? Exchange::kSlotBytes : kStepBytes),
         exchange_(comm, routes_.request(), call) {}
 
   void execute() {
@@ -48,8 +47,8 @@ class Run {
 
  private:
   // The size of each of a step's cells, if it has that many.
-  [[nodiscard]] size_t cell_bytes(int cells) const {
-    const size_t worthwhile = std::max(step_bytes_, cells * (size_t{16} << 10));
+  static size_t cell_bytes(int cells) {
+    const size_t worthwhile = std::max(kStepBytes, cells * (size_t{16} << 10));
     return std::min(worthwhile, Exchange::kSlotBytes) / cells / 64 * 64;
   }
   // A sender's cells are for the ranks after it, in order.
@@ -59,7 +58,7 @@ class Run {
 
   // Folds, in rank order, `mine` and what lies at offset(rank) in each peer's slot.
   template <typename Offset>
-  void fold(int64_t step, Bytes mine, const Offset& offset, void* output, void* second_output) {
+  void fold(int64_t step, Bytes mine, const Offset& offset, void* output) {
     if (mine.empty()) return;
     boost::container::small_vector<const void*, 16> inputs;
     for (int rank = 0; rank < ranks_; ++rank) {
@@ -70,8 +69,7 @@ class Run {
             .op = collective_.reduce,
             .inputs = {inputs.data(), inputs.size()},
             .coefficients = scaled ? exchange_.factors() : std::span<const double>(),
-            .output = output,
-            .second_output = second_output},
+            .output = output},
            mine.size() / anynpu::size_of(collective_.dtype));
   }
 
@@ -99,7 +97,7 @@ class Run {
       if (step + 1 < steps) send(at + cell);
       const Bytes mine = piece(routes_.to(me_), at, cell);
       if (reduces(collective_.kind)) {
-        fold(step, mine, offset, piece(routes_.from(me_), at, cell).data(), nullptr);
+        fold(step, mine, offset, piece(routes_.from(me_), at, cell).data());
         continue;
       }
       for (int i = 0; i < ranks_; ++i) {
@@ -138,8 +136,11 @@ class Run {
         stage(slot + ((i - 1) * cell), share(input, step, (me_ + i) % ranks_));
       }
       if (step > 0) {
-        fold(step - 1, share(input, step - 1, me_), offset, slot + result_at,
-             share(output, step - 1, me_).data());
+        // Vector stores would first fetch the slot's lines from their last reader; memcpy need not.
+        const Bytes result = share(output, step - 1, me_);
+        fold(step - 1, share(input, step - 1, me_), offset,
+             result.empty() ? slot + result_at : result.data());
+        stage(slot + result_at, result);
       }
       exchange_.publish();
       if (step > 1) collect(step - 2);
@@ -152,7 +153,6 @@ class Run {
   Routes routes_;
   int me_;
   int ranks_;
-  size_t step_bytes_;
   Exchange exchange_;
 };
 
