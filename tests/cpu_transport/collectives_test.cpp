@@ -196,7 +196,6 @@ TEST(Exchanges, SlotsSurviveUntilEveryRankHasReleasedThem) {
           EXPECT_EQ(static_cast<const uint8_t*>(slot)[Exchange::kSlotBytes - 1],
                     ((step - lag) * 3) + rank++);
         }
-        EXPECT_TRUE(exchange.ready(step - lag));
         exchange.release(step - lag);
       }
       exchange.finish();

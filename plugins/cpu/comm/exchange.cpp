@@ -27,7 +27,6 @@ Request request_for(const anynpu_op& op, uint64_t layout) {
 
 int rank_of(const anynpu_comm* comm) { return comm->peers->rank(); }
 int size_of(const anynpu_comm* comm) { return comm->peers->size(); }
-bool is_crowded(const anynpu_comm* comm) { return comm->peers->crowded(); }
 
 Exchange::Exchange(anynpu_comm* comm, Request request, const anynpu_call& call)
     : comm_(*comm),
@@ -170,13 +169,6 @@ void Exchange::report_disagreement() {
         std::format("{} {} asked for {}", std::exchange(separator, ";"), peers_.name(ranks), text);
   }
   throw peers_.break_with({ANYNPU_MISMATCH, report});
-}
-
-bool Exchange::ready(int64_t step) const {
-  for (int rank = 0; rank < peers_.size(); ++rank) {
-    if (!has_published(rank, step)) return false;
-  }
-  return true;
 }
 
 const std::byte* Exchange::read(int rank, int64_t step) {

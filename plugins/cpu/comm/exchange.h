@@ -52,8 +52,6 @@ Request request_for(const anynpu_op& op, uint64_t layout = 0);
 
 int rank_of(const anynpu_comm* comm);
 int size_of(const anynpu_comm* comm);
-// Whether the ranks outnumber their cores, so that each wait costs a context switch. Equal on all.
-bool is_crowded(const anynpu_comm* comm);
 
 class Exchange {
  public:
@@ -72,8 +70,6 @@ class Exchange {
   // Shows the acquired slot to the peers.
   void publish();
 
-  // Whether all ranks have published the step. Does not wait.
-  [[nodiscard]] bool ready(int64_t step) const;
   // Waits for one rank's slot, which may be this rank's own. Step 0 must have been published here.
   const std::byte* read(int rank, int64_t step);
   // Waits for all slots. The array, in rank order, lives until the next read_all().

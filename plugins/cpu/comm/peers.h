@@ -41,7 +41,6 @@ class Peers {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return segment_->ranks(); }
-  [[nodiscard]] bool crowded() const { return crowded_; }
   [[nodiscard]] const Segment& segment() const { return *segment_; }
   [[nodiscard]] Member& member(int rank) const { return segment_->member(rank); }
   [[nodiscard]] Member& self() const { return member(rank_); }
@@ -77,12 +76,11 @@ class Peers {
         member(rank).cpu.load(std::memory_order_relaxed) == cpu) {
       return ready();
     }
-    const auto end = Clock::now() + kSpinTime;
+    const auto end = Clock::now() + (crowded_ ? kYieldTime : kSpinTime);
     do {
-      if (crowded_) sched_yield();
-      for (int i = crowded_ ? 1 : 16; i > 0; --i) {
+      for (int turn = 0; turn < 8; ++turn) {
+        crowded_ ? static_cast<void>(sched_yield()) : relax();
         if (ready()) return true;
-        relax();
       }
     } while (Clock::now() < end);
     return false;
@@ -91,6 +89,8 @@ class Peers {
 
  private:
   static constexpr std::chrono::microseconds kSpinTime{100};
+  // Short, because a yield may not reach a rank in another session, as torchrun's ranks are.
+  static constexpr std::chrono::microseconds kYieldTime{10};
 
   static void relax() {
 #if defined(__x86_64__)
@@ -104,7 +104,7 @@ class Peers {
   int rank_;
   std::vector<int32_t> labels_;
   unsigned forks_;
-  bool crowded_ = false;
+  bool crowded_ = false;  // the ranks outnumber their cores
   std::mutex failure_mutex_;
   std::optional<Error> failure_;  // set once, before broken_
   std::atomic<bool> broken_ = false;
