@@ -1,6 +1,7 @@
 """The fused matmul ops beside torch.mm with Gloo, and our matmul alone beside torch.mm."""
 
 import argparse
+import ctypes
 import math
 import random
 import re
@@ -126,6 +127,9 @@ def peak_mib(call: Callable[[], object]) -> str:
     def peak() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    # Nothing may be left to reuse: an output of another size drops the ones that anynpu keeps.
+    _held = torch.ops.anynpu.matmul(torch.ones(4096, 1), torch.ones(1, 2100))
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak()
     call()

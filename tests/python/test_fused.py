@@ -268,6 +268,9 @@ def test_on_the_device(plugin):
 def on_onednn(rank, size):
     for seed, (op, dtype) in enumerate(itertools.product(OPS, DTYPES)):
         check_forward(op, (450,), 130, 200, dtype, seed)
+    a, b = (integers(seed, 256, 4096, most=1).float() for seed in range(2))
+    operands = (*anynpu.mx_quantize(a, "mxfp8"), *anynpu.mx_quantize(b, "mxfp8"))
+    assert torch.equal(anynpu.mx_matmul(*operands, out_dtype=torch.float32), a @ b.t())
     x = torch.full((256, 256), 1 + 2**-20)
     assert torch.equal(torch.ops.anynpu.matmul(x, torch.eye(256)), x)
 
@@ -371,6 +374,24 @@ def extra_memory(rank, size):
 
 def test_extra_memory_does_not_grow_with_rows():
     run_ranks(extra_memory, 2)
+
+
+def reused_outputs(rank, size):
+    def product(value):
+        return torch.ops.anynpu.matmul(torch.full((4096, 1), value), torch.ones(1, 2100))
+
+    first, second = product(1.0), product(2.0)
+    address = first.data_ptr()
+    del first
+    third, fourth = product(3.0), product(4.0)
+    assert third.data_ptr() == address
+    fourth.resize_(5000, 2100)
+    for value, y in enumerate((second, third, fourth[:4096]), 2):
+        assert y.min() == y.max() == value
+
+
+def test_large_outputs_are_reused_once_freed():
+    run_alone(reused_outputs)
 
 
 def tracing(rank, size):

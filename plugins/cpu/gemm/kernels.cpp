@@ -26,7 +26,8 @@ using gemm::Block;
 using gemm::kStripRows;
 using gemm::kTileRows;
 
-constexpr int kTileVectors = HWY_REGISTERS >= 32 ? 4 : 2;
+constexpr bool kHas32Registers = HWY_ARCH_ARM_A64 || HWY_TARGET <= HWY_AVX3;
+constexpr int kTileVectors = kHas32Registers ? 4 : 2;
 constexpr int64_t kLine = 64;
 
 // The part of a block that stays in registers. Strides of sums count sums, and the others bytes.
@@ -188,7 +189,7 @@ void multiply_block(const Block& block) {
   }
 }
 
-constexpr int kDotRows = HWY_REGISTERS >= 32 ? 4 : 2;
+constexpr int kDotRows = kHas32Registers ? 4 : 2;
 constexpr int kDotCols = 4;
 
 // Writes kRows by kDotCols sums; columns past the last repeat it.

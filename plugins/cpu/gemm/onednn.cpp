@@ -27,12 +27,19 @@ dnnl::memory::desc describe(const Matrix& m) {
   return {{m.rows, m.cols}, type, {m.row_stride, m.col_stride}};
 }
 
+bool accumulates(const Product& p) { return p.bias.data != nullptr && p.bias.data == p.y.data; }
+
 dnnl::matmul::primitive_desc plan(const Product& p) {
   dnnl::primitive_attr attributes;
   // The environment could otherwise let oneDNN lower float32.
   attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
   attributes.set_deterministic(true);
-  const dnnl::memory::desc bias = p.bias.data != nullptr
+  if (accumulates(p)) {
+    dnnl::post_ops sum;
+    sum.append_sum();
+    attributes.set_post_ops(sum);
+  }
+  const dnnl::memory::desc bias = p.bias.data != nullptr && !accumulates(p)
                                       ? describe(dense_matrix(nullptr, p.bias.dtype, 1, p.y.cols))
                                       : dnnl::memory::desc();
   return {engine(),
@@ -83,8 +90,8 @@ bool suits_onednn(const Product& p) {
   }
   static const std::array chosen{is_chosen(ANYNPU_FLOAT16), is_chosen(ANYNPU_BFLOAT16),
                                  is_chosen(ANYNPU_FLOAT32)};
-  const bool plain_bias =
-      p.bias.data == nullptr || (p.beta == 1 && p.bias.row_stride == 0 && p.bias.col_stride == 1);
+  const bool is_row = p.bias.row_stride == 0 && p.bias.col_stride == 1;
+  const bool plain_bias = p.bias.data == nullptr || (p.beta == 1 && (is_row || accumulates(p)));
   return chosen.at(p.x.dtype - ANYNPU_FLOAT16) && plain_bias && has_plain_strides(p.x) &&
          has_plain_strides(p.w);
 }

@@ -30,8 +30,10 @@ struct Padded {
     hn::Store(bytes, d, reinterpret_cast<uint8_t*>(values));
     return values;
   }
+  // Reads just the kWritten values that were stored, so that the load need not wait for the store.
+  template <size_t kWritten>
   HWY_INLINE void store(T* to, int64_t count) const {
-    const hn::ScalableTag<uint8_t> d;
+    const hn::FixedTag<uint8_t, kWritten * sizeof(T)> d;
     const auto bytes = hn::Load(d, reinterpret_cast<const uint8_t*>(values));
     hn::StoreN(bytes, d, reinterpret_cast<uint8_t*>(to), count * sizeof(T));
   }
@@ -143,9 +145,9 @@ void finish_as(const Product& product, const Finished part) {
     int64_t j = 0;
     for (; j + Y::kLanes <= part.cols; j += Y::kLanes) Y::narrow(value(j, Y::kLanes), y + j);
     if (j < part.cols) {
-      Padded<typename Y::Stored> padded{};
+      Padded<typename Y::Stored> padded;
       Y::narrow(value(j, part.cols - j), padded.values);
-      padded.store(y + j, part.cols - j);
+      padded.template store<Y::kLanes>(y + j, part.cols - j);
     }
   }
 }
