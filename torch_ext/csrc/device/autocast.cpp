@@ -57,6 +57,7 @@ void install_autocast() {
   constexpr c10::DispatchKey kKey = c10::DispatchKey::AutocastPrivateUse1;
   kernels_for("_", kKey).fallback(torch::CppFunction::makeFallthrough());
   torch::Library& library = kernels_for("aten", kKey);
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): a name and its overload are joined
 #define ANYNPU_OP_NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
   install<Policy::lower_precision_fp>(library, {AT_FORALL_LOWER_PRECISION_FP(ANYNPU_OP_NAME)});
   install<Policy::fp32>(library, {AT_FORALL_FP32(ANYNPU_OP_NAME) "norm.Scalar",
@@ -64,6 +65,7 @@ void install_autocast() {
   install<Policy::fp32_set_opt_dtype>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(ANYNPU_OP_NAME)});
   install<Policy::promote>(library, {AT_FORALL_PROMOTE(ANYNPU_OP_NAME)});
 #undef ANYNPU_OP_NAME
+  // NOLINTEND(bugprone-suspicious-missing-comma)
 }
 
 }  // namespace anynpu::torch_ext::device

@@ -42,7 +42,7 @@ void replace_tensors(c10::IValue& value, const Map& map) {
       replace_tensors(item, map);
       list.push_back(std::move(item));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 
