@@ -2,8 +2,8 @@
 # Cross-compiles core and the cpu plugin for aarch64 and runs their tests under qemu-user.
 # Usage: check-aarch64.sh   Needs .conda (make build), micromamba and Debian's googletest package.
 #
-# Tests that multiply matrices are left out: oneDNN is replaced by a library whose every function
-# declines.
+# oneDNN is replaced by a library whose every function declines, so core's tests that multiply
+# matrices are left out.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 env=$(realpath .conda)
@@ -47,7 +47,7 @@ cmake --build "$work/googletest" --target install > /dev/null
 QEMU_LD_PREFIX=$("$triple-gcc" -print-sysroot)
 export QEMU_LD_PREFIX QEMU_EXECVE=$work/tools/bin/qemu-execve-aarch64
 export QEMU_SET_ENV=LD_LIBRARY_PATH=$libraries/lib
-export GTEST_FILTER='-*Matmul*:*Graph*'
+export GTEST_FILTER='-Ops.*Matmul*:Ops.*Graph*'
 configure -S . -B "$work/anynpu" -DANYNPU_TORCH=OFF -DANYNPU_TESTS=ON \
   -DCMAKE_CROSSCOMPILING_EMULATOR="$QEMU_EXECVE"
 tests=(core_test cpu_transport_test cpu_kernels_test)

@@ -92,6 +92,21 @@ TEST(Rendezvous, ThreadsOfOneProcessMeet) {
   });
 }
 
+TEST(Rendezvous, AThreadThatLeavesDoesNotMakeOthersLookDead) {
+  Meeting meeting(3);
+  on_threads(3, [&](int rank) {
+    Rank self = meeting.join(rank);
+    if (rank == 0) {
+      self.destroy();
+      return meeting.set("left");
+    }
+    meeting.get("left");
+    EXPECT_TRUE(succeeds(result_of(comm_table().async_error(self.comm))));
+    meeting.set("checked " + std::to_string(rank));
+    meeting.get("checked " + std::to_string(3 - rank));
+  });
+}
+
 TEST(Rendezvous, HostIdSeparatesIslands) {
   thread_local const char* host_id = nullptr;
   const anynpu_host host{.option = [](const anynpu_host*, const char*) { return host_id; }};

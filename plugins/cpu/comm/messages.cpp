@@ -179,7 +179,8 @@ bool Messages::write_to(int peer) {
       break;
     }
     link.streamed = true;
-    if ((send->moved += bytes) < send->bytes) continue;
+    send->moved += bytes;
+    if (send->moved < send->bytes) continue;
     link.sending.pop_front();
     finish(send);
   }
@@ -209,7 +210,8 @@ void Messages::on_data(Link& link, const Packet& packet) {
   const Handle receive = link.receiving.front();
   link.in.read_payload(packet, receive->data + receive->moved);
   link.streamed = true;
-  if ((receive->moved += packet.payload_bytes) < receive->bytes) return;
+  receive->moved += packet.payload_bytes;
+  if (receive->moved < receive->bytes) return;
   link.receiving.pop_front();
   finish(receive);
 }

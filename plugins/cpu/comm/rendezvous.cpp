@@ -5,6 +5,7 @@
 #include <sys/un.h>
 
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <numeric>
@@ -97,8 +98,8 @@ Descriptor receive_file(const Descriptor& connection) {
 }
 
 // Ranks that are threads of one process must share one Segment.
-template <typename Open>
-std::shared_ptr<Segment> open_once(const std::string& name, const Open& open) {
+std::shared_ptr<Segment> open_once(const std::string& name,
+                                   const std::function<std::shared_ptr<Segment>()>& open) {
   static auto& mutex = *new std::mutex;
   static auto& segments = *new std::map<std::string, std::weak_ptr<Segment>>;
   const std::lock_guard lock(mutex);
