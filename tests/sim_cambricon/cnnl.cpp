@@ -125,7 +125,8 @@ std::shared_ptr<Handle> handle_of(const void* handle) {
 
 // Kernels scribble on their workspace.
 template <typename Work>
-void launch(const void* handle, void* workspace, size_t bytes, Work work, sim::Cost cost = {}) {
+void launch(const void* handle, void* workspace, size_t bytes, const Work& work,
+            sim::Cost cost = {}) {
   require(bytes >= kWorkspaceBytes, "the workspace is too small");
   neuware::queue_of(handle_of(handle)->queue)
       ->enqueue(

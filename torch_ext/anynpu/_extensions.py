@@ -75,7 +75,7 @@ def _check_plugin(extension: _Extension) -> None:
 def _stream_function(extension: _Extension, device: torch.device) -> int:
     """The address of what gives a stream's SDK handle, or 0 where PyTorch can ask for it."""
     try:
-        torch.accelerator.current_stream(device).native_handle  # noqa: B018 - raises if missing
+        _ = torch.accelerator.current_stream(device).native_handle  # type: ignore[attr-defined]
     except RuntimeError as missing:
         problem = f"{extension.package} does not give its streams' native handles"
         if extension.stream_method is None:
