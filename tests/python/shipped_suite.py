@@ -25,7 +25,7 @@ import anynpu  # noqa: F401
 SUITE = "torch.testing._internal.distributed.distributed_test"
 # Many tests are offered only to a built-in backend, but a drop-in for it must pass them too.
 GUISES = ["anynpu", "gloo", "mpi"]
-NEEDS_GPU = unittest.skip("needs a CUDA device")
+NEEDS_GPU = unittest.skip("needs CUDA or NCCL")
 
 
 class _ShortSleeps(types.ModuleType):
@@ -102,7 +102,7 @@ def _choose(name):
     if "github.com" in reasons:
         return None, "disabled in PyTorch"
     needs_gpu = any(word in reasons + name for word in ("cuda", "gpu", "nccl"))
-    return None, "needs a CUDA device" if needs_gpu else _skip_reason(classes[0], name)
+    return None, "needs CUDA or NCCL" if needs_gpu else _skip_reason(classes[0], name)
 
 
 def main(folder):

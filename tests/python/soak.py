@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from collective_cases import random_case
-from process_facts import resident_mib, resources
+from process_facts import private_mib, resources
 from ranks import launch, run_ranks
 
 RANKS = 4
@@ -90,15 +90,18 @@ def _mix_rank(rank, size, seconds, seed):
     end = time.monotonic() + seconds
     memory, held, calls = [], [], 0
     with ThreadPoolExecutor(1) as other_thread:
-        while True:
-            fresh = _new_groups([sorted(rng.sample(range(size), rng.randint(1, size)))])
+        for step in itertools.count():
+            # Seldom, because the store keeps a few keys of every group.
+            members = sorted(rng.sample(range(size), rng.randint(1, size)))
+            fresh = _new_groups([members]) if step % 16 == 0 else [None]
             theirs = other_thread.submit(_burst, rng.random(), lasting[1])
             calls += _burst(rng.random(), lasting[0] + fresh) + theirs.result()
             if fresh[0]:
                 dist.destroy_process_group(fresh[0])
-            memory.append(resident_mib())
-            held.append(resources())
-            is_over = torch.tensor(time.monotonic() > end and len(memory) >= 8)
+            if step % 2 == 0:
+                memory.append(private_mib())
+                held.append(resources())
+            is_over = torch.tensor(time.monotonic() > end and len(memory) >= 4)
             dist.broadcast(is_over, 0)
             if is_over:
                 break
@@ -110,8 +113,8 @@ def _mix_rank(rank, size, seconds, seed):
 def mix(seconds, seed):
     """Random collectives, fused ops, groups, threads and delays."""
     results = run_ranks(_mix_rank, RANKS, seconds, seed, limit=seconds + 600)
-    # A short run is still touching its segments, and starting threads, for the first time.
-    is_warm = seconds >= 120
+    # Until then, the heap is still finding its size and threads are still starting.
+    is_warm = results[0][0] >= 10_000
     for rank, (calls, before, after, held_before, held_after) in enumerate(results):
         print(
             f"rank {rank}: {calls} calls; {before:.0f} MiB in the third quarter, {after:.0f} after"
@@ -125,13 +128,13 @@ def _kill_rank(rank, size, seed):
     rng = random.Random(seed)
     groups = [dist.group.WORLD, *_new_groups(MEMBERS[1:3])]
     victim, delay = rng.randrange(size), rng.uniform(0.0001, 0.15)
-    dist.barrier()
-    if rank == victim:
-        # With no handler, the kernel ends the process at once, wherever it is.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, delay)
     # Futures turn every error into a RuntimeError. A wrong value is an AssertionError.
     with contextlib.suppress(RuntimeError):
+        dist.barrier()
+        if rank == victim:
+            # With no handler, the kernel ends the process at once, wherever it is.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, delay)
         for burst in itertools.count():
             _burst(hash((seed, burst)), groups)
     return "raised"

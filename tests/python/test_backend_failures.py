@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from collective_cases import Case
-from process_facts import resident_mib, resources
+from process_facts import private_mib, resources
 from ranks import launch, run_ranks
 
 # Far below the groups' timeout, and far above what a busy machine needs.
@@ -328,11 +328,11 @@ def _leaks(rank, size):
     data = torch.zeros(10**6)
     for i in range(1000):
         if i == 100:
-            warm = resident_mib()
+            warm = private_mib()
         dist.all_reduce(data[i:])
     for _ in range(20_000):
         dist.all_reduce(torch.zeros(1), async_op=True).wait()
-    assert resident_mib() - warm < 2
+    assert private_mib() - warm < 2
 
 
 def test_nothing_leaks():

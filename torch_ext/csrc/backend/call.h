@@ -56,9 +56,13 @@ class Call {
     request.steps.emplace_back();
     dtype_.reset();
   }
-  void reads(const at::Tensor& tensor) { step().send.tensors.push_back(checked(tensor)); }
+  void reads(const at::Tensor& tensor) {
+    check(tensor);
+    step().send.tensors.push_back(tensor);
+  }
   void writes(const at::Tensor& tensor) {
-    step().recv.tensors.push_back(checked(tensor));
+    check(tensor);
+    step().recv.tensors.push_back(tensor);
     require(tensor.is_sparse() || is_writable(tensor),
             "an output's elements share memory; clone() it first");
   }
@@ -136,14 +140,14 @@ class Call {
     side.counts.assign(size_, part.numel());
   }
 
-  const at::Tensor& checked(const at::Tensor& tensor) {
+  void check(const at::Tensor& tensor) {
     if (!device) device = tensor.device();
     require(tensor.device() == *device, "tensors are on both ", *device, " and ", tensor.device());
     if (tensor.is_sparse() && request.kind == ANYNPU_ALL_REDUCE && device->is_cpu()) {
       require(request.reduce == ANYNPU_SUM ||
                   (request.reduce == ANYNPU_AVG && tensor.is_floating_point()),
               "a sparse tensor takes only SUM, or AVG of floating-point values");
-      return tensor;
+      return;
     }
     require(is_plain(tensor),
             "expected a dense tensor; only all_reduce takes sparse ones, as COO on the CPU");
@@ -152,7 +156,6 @@ class Call {
     if (!dtype_ && is_reduction_) check_reducible(dtype);
     if (!dtype_) dtype_ = dtype;
     require(dtype == *dtype_, "tensors have both dtypes ", *dtype_, " and ", dtype);
-    return tensor;
   }
 
   void check_reducible(c10::ScalarType type) const {

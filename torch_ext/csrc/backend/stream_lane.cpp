@@ -199,9 +199,10 @@ WorkPtr StreamLane::submit(Label label, Request&& request, bool is_async) {
 }
 
 void StreamLane::run(const Op& op, Milliseconds timeout) {
-  const auto work = c10::make_intrusive<StreamWork>(
-      *this, Label{c10d::OpType::UNKNOWN, name_of(op.kind).data()}, std::vector<at::Tensor>(),
-      std::vector<at::Tensor>(), timeout);
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals
+  const Label label{c10d::OpType::UNKNOWN, name_of(op.kind).data()};
+  const auto work = c10::make_intrusive<StreamWork>(*this, label, std::vector<at::Tensor>(),
+                                                    std::vector<at::Tensor>(), timeout);
   launch(*work, [&] { group().run(op, context(timeout)); });
   work->synchronize();
 }
