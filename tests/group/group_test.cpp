@@ -177,6 +177,7 @@ void check_random_collective(Rank& rank, std::mt19937& random, anynpu_collective
   };
   std::vector<std::vector<int32_t>> inputs;
   std::vector<std::vector<int32_t>> expected;
+  inputs.reserve(size);
   for (int to = 0; to < (sends_each ? size : 1); ++to) inputs.push_back(part(rank.index, to));
   for (int from = 0; from < size; ++from) {
     const auto theirs = part(from, rank.index);

@@ -128,6 +128,7 @@ class MemoryNetwork {
     std::vector<std::optional<uint64_t>> read_marks(Milliseconds /*limit*/) override {
       const std::lock_guard lock(network_.mutex_);
       std::vector<std::optional<uint64_t>> marks;
+      marks.reserve(network_.ranks_.size());
       for (const Rank& rank : network_.ranks_) {
         marks.push_back(rank.is_closed ? std::nullopt : std::optional(rank.mark));
       }
