@@ -29,12 +29,12 @@ void advise(void* data, size_t bytes, int advice) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
 }
 
-// malloc gives blocks above 32 MiB back to the kernel, which then has to zero the next ones. This
-// keeps the last two that were freed, marked so that the kernel may still take their pages.
+// malloc often gives large blocks back to the kernel, which then has to zero the next ones. This
+// keeps the last two that were freed; the kernel may still take the pages of very large ones.
 class OutputAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    std::unique_ptr<Block> block = bytes >= kLeastKept ? take(bytes) : nullptr;
+    std::unique_ptr<Block> block = take(bytes);
     if (!block) {
       block = std::make_unique<Block>(c10::GetCPUAllocator()->allocate(bytes), bytes);
       advise(block->memory.get(), bytes, MADV_HUGEPAGE);
@@ -48,7 +48,7 @@ class OutputAllocator final : public c10::Allocator {
   }
 
  private:
-  static constexpr size_t kLeastKept = size_t{32} << 20;
+  static constexpr size_t kVeryLarge = size_t{32} << 20;
 
   struct Block {
     c10::DataPtr memory;
@@ -76,10 +76,9 @@ class OutputAllocator final : public c10::Allocator {
   }
 
   static void release(void* context) {
-    std::unique_ptr<Block> block(static_cast<Block*>(context));
-    if (block->bytes < kLeastKept) return;
-    advise(block->memory.get(), block->bytes, MADV_FREE);
-    keep(block.release());
+    auto* block = static_cast<Block*>(context);
+    if (block->bytes >= kVeryLarge) advise(block->memory.get(), block->bytes, MADV_FREE);
+    keep(block);
   }
 
   static inline std::array<std::atomic<Block*>, 2> kept{};
