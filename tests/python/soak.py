@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import random
 import signal
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from collective_cases import random_case
-from process_facts import private_mib, resources
+from process_facts import heap_mib, private_mib, resources
 from ranks import launch, run_ranks
 
 RANKS = 4
@@ -99,14 +98,16 @@ def _mix_rank(rank, size, seconds, seed):
             if fresh[0]:
                 dist.destroy_process_group(fresh[0])
             if step % 2 == 0:
-                memory.append(private_mib())
+                memory.append((heap_mib(), private_mib()))
                 held.append(resources())
             is_over = torch.tensor(time.monotonic() > end and len(memory) >= 4)
             dist.broadcast(is_over, 0)
             if is_over:
                 break
     quarter = len(memory) // 4
-    before, after = (statistics.median(memory[i * quarter :][:quarter]) for i in (2, 3))
+    before, after = (
+        torch.tensor(memory[i * quarter :][:quarter]).median(0).values.tolist() for i in (2, 3)
+    )
     return calls, before, after, held[2 * quarter], held[-1]
 
 
@@ -117,9 +118,12 @@ def mix(seconds, seed):
     is_warm = results[0][0] >= 10_000
     for rank, (calls, before, after, held_before, held_after) in enumerate(results):
         print(
-            f"rank {rank}: {calls} calls; {before:.0f} MiB in the third quarter, {after:.0f} after"
+            f"rank {rank}: {calls} calls; from the third quarter to the last, the heap went from "
+            f"{before[0]:.1f} to {after[0]:.1f} MiB and private memory "
+            f"from {before[1]:.0f} to {after[1]:.0f}"
         )
-        assert after - before < (8 if is_warm else 64)
+        assert after[0] - before[0] < (4 if is_warm else 32)
+        assert after[1] - before[1] < 64
         assert held_after["shared mappings"] == held_before["shared mappings"]
         assert held_after == held_before or not is_warm
 
