@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._C import _distributed_c10d
 
 class Plugin:
     @property
@@ -53,7 +54,8 @@ class Graph:
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]: ...
 
 def folds_eltwise(device: torch.device, dtype: torch.dtype, mode: str, count: int) -> bool: ...
-class Backend:
+
+class Backend(_distributed_c10d.Backend):
     def perform_nocolor_split(self, device: object) -> None: ...
 
 def create_backend(options: object) -> Backend: ...
