@@ -53,9 +53,9 @@ void run_random_collective(Rank& self, int round, std::mt19937& random) {
 
   std::vector<Values> sent(deals ? n : 1);
   std::vector<Values> received(collects ? n : 1);
-  std::vector<Span> send;
+  std::vector<Span> send(sent.size());
   std::vector<Span> recv;
-  for (int to = 0; Values& values : sent) send.push_back(span_of(values = part(me, to++)));
+  for (int to = 0; to < std::ssize(sent); ++to) send[to] = span_of(sent[to] = part(me, to));
   for (int from = 0; Values& values : received) {
     values.assign(count(from++, me) + 1, -1);  // the last one guards against overruns
     recv.push_back({values.data(), values.size() - 1});
@@ -175,7 +175,7 @@ TEST(Collectives, DisagreementRaisesOnAllRanks) {
                         {"broadcast", "rank 2 asked for barrier"});
     expect_disagreement(ANYNPU_ALL_TO_ALL, count,
                         [](Collective&, Span*, Span* recv) { ++recv[1].count; },
-                        {"into parts [" + n + ", " + more + ", " + n + "]"});
+                        {std::format("into parts [{0}, {1}, {0}]", n, more)});
   }
 }
 

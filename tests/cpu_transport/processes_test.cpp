@@ -70,7 +70,7 @@ Result work(Rank& self, size_t count, int round = 0) {
   Values sent(count, self.rank - round);
   Posted& send = self.isend((self.rank + 1) % self.size, sent);
   result = self.wait(self.irecv(previous, values));
-  const Result sending = self.wait(send);
+  Result sending = self.wait(send);
   if (result.status != ANYNPU_OK) return result;
   EXPECT_TRUE(values == Values(count, previous - round));
   return sending;

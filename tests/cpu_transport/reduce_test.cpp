@@ -158,7 +158,6 @@ void check_floats(anynpu_dtype dtype, std::mt19937_64& random) {
     if (op == ANYNPU_PREMUL_SUM) coefficients.push_back(std::ldexp(-1, int(random() % 5) - 2));
   }
   Floats output(static_cast<anynpu_dtype>(ANYNPU_FLOAT16 + (random() % 6)), count + 1);
-  Floats second = output;
   const double guard = output[count];
   const bool adds = random() % 2 == 0;
   reduce({.dtype = dtype,
@@ -167,8 +166,7 @@ void check_floats(anynpu_dtype dtype, std::mt19937_64& random) {
           .inputs = {inputs.data(), ranks},
           .coefficients = {coefficients.data(), coefficients.empty() ? 0 : ranks},
           .addend = adds ? inputs.back() : nullptr,
-          .output = output.bytes.data(),
-          .second_output = second.bytes.data()},
+          .output = output.bytes.data()},
          count);
 
   for (size_t i = 0; i < count; ++i) {
@@ -186,7 +184,6 @@ void check_floats(anynpu_dtype dtype, std::mt19937_64& random) {
         << output[i] << " for " << expected;
   }
   EXPECT_EQ(output[count], guard);
-  EXPECT_EQ(output.bytes, second.bytes);
 }
 
 TEST(Reduce, FloatsAccumulateWideAndRoundOnce) {

@@ -147,9 +147,7 @@ HWY_NOINLINE void reduce_blocks(const Reduction& reduction, size_t count) {
       }
       if (r.addend) fold(ANYNPU_SUM, total, Block<T>::template load<Format>(r.addend, at));
     }
-    for (void *to = r.output, *then = r.second_output; to; to = std::exchange(then, nullptr)) {
-      store(total, r.output_dtype, to, at);
-    }
+    store(total, r.output_dtype, r.output, at);
   }
 }
 
@@ -171,14 +169,9 @@ HWY_NOINLINE void reduce_tail(void (*kernel)(const Reduction&, size_t), size_t b
   if (r.addend) r.addend = pad(r.addend, copies.back());
 
   std::array<double, Block<float>::kCount> result;
-  const std::array outputs{std::exchange(r.output, result.data()),
-                           std::exchange(r.second_output, nullptr)};
+  void* output = advance(std::exchange(r.output, result.data()), r.output_dtype, at);
   kernel(r, block);
-  for (void* output : outputs) {
-    if (output == nullptr) continue;
-    std::memcpy(advance(output, r.output_dtype, at), result.data(),
-                count * size_of(r.output_dtype));
-  }
+  std::memcpy(output, result.data(), count * size_of(r.output_dtype));
 }
 
 template <typename Format, typename T = typename Format::Stored>
@@ -198,9 +191,7 @@ HWY_NOINLINE void average_integers(const Reduction& r, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     Wide sum = 0;
     for (const void* input : r.inputs) sum += static_cast<const T*>(input)[i];
-    const auto mean = static_cast<T>(sum / divisor);
-    static_cast<T*>(r.output)[i] = mean;
-    if (r.second_output) static_cast<T*>(r.second_output)[i] = mean;
+    static_cast<T*>(r.output)[i] = static_cast<T>(sum / divisor);
   }
 }
 

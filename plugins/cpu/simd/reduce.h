@@ -20,7 +20,6 @@ struct Reduction {
   double divisor = 0;                    // for AVG; 0 means the number of inputs
   const void* addend = nullptr;          // optional, floating only; of `dtype`
   void* output = nullptr;                // may be exactly an input of the same element size
-  void* second_output = nullptr;         // optional; gets the same values
 };
 
 // Runs on the calling thread. A call costs some tens of nanoseconds, so one per row is fine.
