@@ -1,7 +1,6 @@
 """The fused matmul ops beside torch.mm with Gloo, and our matmul alone beside torch.mm."""
 
 import argparse
-import ctypes
 import math
 import random
 import re
@@ -127,9 +126,6 @@ def peak_mib(call: Callable[[], object]) -> str:
     def peak() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    # Nothing may be left to reuse: an output of another size drops the ones that anynpu keeps.
-    _held = torch.ops.anynpu.matmul(torch.ones(4096, 1), torch.ones(1, 2100))
-    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak()
     call()
@@ -151,11 +147,18 @@ def headline(options: argparse.Namespace) -> None:
         is_slow = dtype == torch.float16
         m = HEADLINE[0] // 16 if is_slow else HEADLINE[0]
         case = Case(ALL_REDUCE, m, *HEADLINE[1:], dtype, weight_transposed=is_slow)
-        memory = [peak_mib(case.stock), peak_mib(case.ours)]
         times = compare(case.forward_calls(), options.rounds)
-        rows.append([name_of(dtype), m, *time_cells(times), *memory])
-    header = ["dtype", "M", *TIME_COLUMNS, "stock peak MiB", "anynpu peak MiB"]
+        rows.append([name_of(dtype), m, *time_cells(times)])
+    header = ["dtype", "M", *TIME_COLUMNS]
     print_table(f"{ALL_REDUCE}, K={HEADLINE[1]}, N={HEADLINE[2]}", header, rows)
+
+
+def memory(dtype: torch.dtype) -> None:
+    """Needs fresh ranks, which have no freed output to reuse."""
+    gloo()
+    case = Case(ALL_REDUCE, *HEADLINE, dtype)
+    row = [case.m * case.n * dtype.itemsize >> 20, peak_mib(case.stock), peak_mib(case.ours)]
+    print_table(f"Peak memory of {case}, in MiB", ["output", "stock", "anynpu"], [row])
 
 
 def sequence(options: argparse.Namespace) -> None:
@@ -252,3 +255,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     run_ranks(main, arguments.ranks, arguments, threads=arguments.threads)
+    if "headline" in (arguments.sections or SECTIONS):
+        run_ranks(memory, arguments.ranks, torch.bfloat16, threads=arguments.threads)

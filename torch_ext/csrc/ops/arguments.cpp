@@ -30,7 +30,7 @@ void advise(void* data, size_t bytes, int advice) {
 }
 
 // malloc often gives large blocks back to the kernel, which then has to zero the next ones. This
-// keeps the last two that were freed; the kernel may still take the pages of very large ones.
+// keeps the last four that were freed; the kernel may still take the pages of very large ones.
 class OutputAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
@@ -55,17 +55,19 @@ class OutputAllocator final : public c10::Allocator {
     size_t bytes;
   };
 
-  // Frees the kept blocks if none fits, so that they do not add to a new peak.
+  // If none fits, frees those that the new block is likely to replace, to keep the peak low.
   static std::unique_ptr<Block> take(size_t bytes) {
-    std::unique_ptr<Block> newer(kept[0].exchange(nullptr));
-    std::unique_ptr<Block> older(kept[1].exchange(nullptr));
-    const auto fits = [&](const std::unique_ptr<Block>& block) {
-      return block && block->bytes >= bytes && block->bytes - bytes <= bytes / 8;
-    };
-    if (!fits(newer)) std::swap(newer, older);
-    if (!fits(newer)) return nullptr;
-    keep(older.release());
-    return newer;
+    std::unique_ptr<Block> found;
+    std::array<std::unique_ptr<Block>, kept.size()> others;  // the oldest first
+    for (size_t i = 0; i < kept.size(); ++i) {
+      std::unique_ptr<Block> block(kept[i].exchange(nullptr));
+      const bool fits = block && block->bytes >= bytes && block->bytes - bytes <= bytes / 8;
+      (fits && !found ? found : others[kept.size() - 1 - i]) = std::move(block);
+    }
+    for (auto& block : others) {
+      if (block && (found || block->bytes > 2 * bytes)) keep(block.release());
+    }
+    return found;
   }
 
   static void keep(Block* block) {
@@ -81,7 +83,7 @@ class OutputAllocator final : public c10::Allocator {
     keep(block);
   }
 
-  static inline std::array<std::atomic<Block*>, 2> kept{};
+  static inline std::array<std::atomic<Block*>, 4> kept{};
 };
 
 }  // namespace
