@@ -112,6 +112,8 @@ void stream_create(int32_t /*high_priority*/, anynpu_stream** stream) {
   *stream = static_cast<anynpu_stream*>(handle);
 }
 
+bool is_idle(anynpu_stream* stream) { return Device::current().watch.query(stream); }
+
 void stream_synchronize(anynpu_stream* stream) { Device::current().watch.synchronize(stream); }
 
 void stream_destroy(anynpu_stream* stream) {
@@ -161,7 +163,7 @@ void event_record(anynpu_event* event, anynpu_stream* stream) {
 }
 
 void event_query(anynpu_event* event, int32_t* done) {
-  *done = is_complete(event->handle) || event->watch->was_dropped(event->mark()) ? 1 : 0;
+  *done = event->watch->query(event->handle, event->mark()) ? 1 : 0;
 }
 
 void event_synchronize(anynpu_event* event) {

@@ -15,8 +15,6 @@ constexpr int64_t kLongestWaitMs = std::numeric_limits<int32_t>::max();
 // Keeps deadlines inside the clock's range.
 constexpr int64_t kLongestTimeoutMs = int64_t{1} << 40;
 
-}  // namespace
-
 bool is_idle(aclrtStream stream) {
   aclrtStreamStatus status = 0;
   call_acl(cann().acl.aclrtStreamQuery, stream, &status);
@@ -28,6 +26,8 @@ bool is_complete(aclrtEvent event) {
   call_acl(cann().acl.aclrtQueryEventStatus, event, &status);
   return status == ACL_EVENT_RECORDED_STATUS_COMPLETE;
 }
+
+}  // namespace
 
 aclrtEvent Watch::spare_event() {
   const std::lock_guard lock(mutex_);
@@ -134,6 +134,32 @@ void Watch::drop_work(Health& owner, const Error& error) {
   for (const auto& [stream, from] : blocked) {
     empty(stream, {.error = error, .cause = &owner, .from = from});
   }
+}
+
+// For a fault that may have been in any of it.
+void Watch::drop_all_work(const Error& error) {
+  while (!pending_.empty()) drop_work(*pending_.front().owner, error);
+}
+
+bool Watch::ask(const std::function<bool()>& question) {
+  try {
+    return question();
+  } catch (const Error& error) {
+    drop_all_work(error);
+    throw;
+  }
+}
+
+bool Watch::query(aclrtStream stream) {
+  const std::lock_guard lock(mutex_);
+  return ask([&] { return is_idle(stream); });
+}
+
+bool Watch::query(aclrtEvent event, const Mark& mark) {
+  std::unique_lock lock(mutex_);
+  if (ask([&] { return is_complete(event); })) return true;
+  lock.unlock();
+  return was_dropped(mark);
 }
 
 void Watch::empty(aclrtStream stream, Loss loss) {
@@ -275,12 +301,9 @@ void Watch::wait(std::string_view name, const std::function<aclError(int32_t)>& 
     std::optional<Error> failure;
     if (code != ACL_SUCCESS) failure = acl_error(name, code);
     lock.lock();
-    // Work that failed may have been a collective, and one on another stream may have failed.
     const bool was_emptied = code == ACL_ERROR_RT_STREAM_ABORT;
-    while (failure && !was_emptied && !pending_.empty()) {
-      drop_work(*pending_.front().owner, *failure);
-    }
-    retire_finished();
+    if (failure && !was_emptied) drop_all_work(*failure);
+    retire_finished();  // a collective that this work waited for may have failed
     // If we emptied the stream, our reason says more than the runtime's.
     if (settled(true) && was_emptied) return;
     if (failure) throw Error(*failure);

@@ -30,9 +30,6 @@ struct Health {
   std::optional<Error> failure;
 };
 
-bool is_idle(aclrtStream stream);
-bool is_complete(aclrtEvent event);
-
 // One for each device, which must be current. Thread-safe. Nothing is queued under its lock,
 // because queueing blocks once a blocked stream is full.
 class Watch {
@@ -56,6 +53,10 @@ class Watch {
   [[nodiscard]] bool was_dropped(const Mark& mark);
   // Makes the stream wait for the event, unless that would never end.
   void block(aclrtStream stream, aclrtEvent event, const Mark& mark);
+
+  // A fault of the device may show only once, to whoever asks first, so every query comes here.
+  [[nodiscard]] bool query(aclrtStream stream);
+  [[nodiscard]] bool query(aclrtEvent event, const Mark& mark);
 
   // These end at the latest when a deadline passes.
   void synchronize(aclrtStream stream);
@@ -97,6 +98,8 @@ class Watch {
   bool retire(size_t index);  // whether the work has finished or failed, and so left the list
   void retire_finished();
   void drop_work(Health& owner, const Error& error);
+  void drop_all_work(const Error& error);
+  bool ask(const std::function<bool()>& question);
   void empty(aclrtStream stream, Loss loss);
   Loss* loss_of(aclrtStream stream);
   bool link(aclrtStream stream, const Mark& mark);

@@ -154,6 +154,26 @@ TEST_F(MissingPeer, AFailedCollectiveFailsTheStreamThatWaitedForIt) {
   EXPECT_NE(plugin.comm.async_error(pair[0]), ANYNPU_OK);
 }
 
+TEST_F(MissingPeer, AFaultThatAQuerySeesFirstStillFailsTheStreamThatWaited) {
+  for (const bool asks_the_stream : {false, true}) {
+    const auto pair = comms(2);
+    const anynpu_call stuck = call();
+    anynpu_stream* dependent = call().stream;
+    check(all_reduce(pair[0], stuck));
+    anynpu_event* end = mark(stuck.stream);
+    check(runtime.stream_wait_event(dependent, end));
+    destroy(pair[1]);
+    int32_t done = 0;
+    while ((asks_the_stream ? runtime.stream_query(stuck.stream, &done)
+                            : runtime.event_query(end, &done)) == ANYNPU_OK) {
+      ASSERT_EQ(done, 0);
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    EXPECT_EQ(runtime.stream_synchronize(dependent), ANYNPU_DEVICE_ERROR);
+    EXPECT_EQ(plugin.comm.async_error(pair[0]), ANYNPU_DEVICE_ERROR);
+  }
+}
+
 TEST(Destroy, LetsQueuedWorkFinish) {
   Rig rig;
   const auto comms = rig.comms(2);
