@@ -16,7 +16,7 @@ dependencies:
   - pybind11
   - libboost-devel
   - yaml-cpp
-  - onednn=*=omp*
+  - onednn * omp*
   - libhwy
   - nlohmann_json
   # Test and lint

@@ -7,6 +7,6 @@ dependencies:
   - patchelf
   - libboost-devel
   - yaml-cpp
-  - onednn=*=omp*
+  - onednn * omp*
   - libhwy
   - nlohmann_json

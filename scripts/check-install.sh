@@ -44,10 +44,16 @@ check_core() {
   "${cmake[@]}" -S "$root" -B core -DANYNPU_TORCH=OFF -DANYNPU_TOOLCHAIN="$env"
   "$env/bin/cmake" --build core --parallel "$(nproc)"
   "$env/bin/cmake" --install core --prefix "$work/prefix"
-  "${cmake[@]}" -S "$root/examples" -B program -DCMAKE_CXX_COMPILER="$env/bin/g++" \
+  cat >CMakeLists.txt <<CMAKE
+cmake_minimum_required(VERSION 3.26)
+project(program CXX)
+find_package(anynpu REQUIRED)
+add_subdirectory("$root/examples" examples)
+CMAKE
+  "${cmake[@]}" -S . -B program -DCMAKE_CXX_COMPILER="$env/bin/g++" \
     -DCMAKE_PREFIX_PATH="$work/prefix"
   "$env/bin/cmake" --build program
-  program/init_all
+  program/examples/init_all
 }
 
 check_aarch64() {
