@@ -127,8 +127,10 @@ class StreamWork final : public c10d::Work {
   void synchronize() override {
     if (!is_launched_) lane_->flush();
     lane_->guarded([&] {
+      // In this order, or a failure between the two reads would pass for success.
+      const bool is_done = Work::isCompleted();
       if (const auto error = exception()) std::rethrow_exception(error);
-      if (Work::isCompleted()) return;
+      if (is_done) return;
       lane_->shared_group()->check_health();
       const c10::Stream stream = lane_->current_stream();
       end_.block(stream);
