@@ -46,7 +46,7 @@ struct Places {
 // How an SDK is installed.
 struct Installation {
   const char* sdk;                      // as "Neuware"
-  const char* setting;                  // as "plugins.cambricon.options.sdk_path"
+  const char* setting;                  // as "plugins.<name>.options.sdk_path"
   std::vector<const char*> variables;   // environment variables that hold the SDK's root
   std::vector<const char*> roots;       // where the root usually is
   std::vector<const char*> subfolders;  // of the root, as "lib64"
