@@ -140,17 +140,21 @@ def time_cells(t: dict[str, float]) -> list[str]:
     return [*times, duration(t["alone"]), ratio(t["ours"], t["alone"])]
 
 
+def stock_prefers_transposed(dtype: torch.dtype) -> bool:
+    """In float16, one weight layout makes stock many times slower than the other."""
+    cases = {name: Case(ALL_REDUCE, 64, *HEADLINE[1:], dtype, t) for name, t in LAYOUTS.items()}
+    times = compare({name: case.stock for name, case in cases.items()}, 1)
+    return LAYOUTS[min(times, key=times.__getitem__)]
+
+
 def headline(options: argparse.Namespace) -> None:
     rows = []
     for dtype in options.dtypes or (torch.bfloat16, torch.float32, torch.float16):
-        # Stock float16 takes seconds to minutes: it gets fewer rows, and its faster layout.
-        is_slow = dtype == torch.float16
-        m = HEADLINE[0] // 16 if is_slow else HEADLINE[0]
-        case = Case(ALL_REDUCE, m, *HEADLINE[1:], dtype, weight_transposed=is_slow)
-        times = compare(case.forward_calls(), options.rounds)
-        rows.append([name_of(dtype), m, *time_cells(times)])
-    header = ["dtype", "M", *TIME_COLUMNS]
-    print_table(f"{ALL_REDUCE}, K={HEADLINE[1]}, N={HEADLINE[2]}", header, rows)
+        transposed = dtype == torch.float16 and stock_prefers_transposed(dtype)
+        case = Case(ALL_REDUCE, *HEADLINE, dtype, transposed)
+        rows.append([name_of(dtype), *time_cells(compare(case.forward_calls(), options.rounds))])
+    title = "{}, M={}, K={}, N={}".format(ALL_REDUCE, *HEADLINE)
+    print_table(title, ["dtype", *TIME_COLUMNS], rows)
 
 
 def memory(dtype: torch.dtype) -> None:
