@@ -273,6 +273,12 @@ def run_programs(commands, environments):
     assert [code for _, code in endings] == [0] * len(commands), endings
 
 
+def test_exit_without_destroy_counts_as_leaving(hosts, tmp_path):
+    store = f"file://{tmp_path}/store"
+    commands = [[sys.executable, "-c", PROGRAM, str(rank), store] for rank in range(3)]
+    run_programs(commands, [{**env, "GLOO_SOCKET_IFNAME": "lo"} for env in hosts("aab")])
+
+
 @pytest.fixture
 def network_namespaces():
     """Two linked ones, each with its own /dev/shm. Gives the commands that enter them."""

@@ -143,6 +143,7 @@ bool Graph::Engine::run(const Graph& graph, std::span<const Tensor> values,
     if (buffer.data != input.data) copy(input, buffer, context);
     input_data.push_back(buffer.data);
   }
+  output_data.reserve(graph.outputs_.size());
   for (const Value output : graph.outputs_) output_data.push_back(plain(values[output]).data);
   built.run(input_data, output_data, workspace.call());
   for (size_t i = 0; i < output_data.size(); ++i) {

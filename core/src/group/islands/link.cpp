@@ -1,8 +1,11 @@
 #include "group/islands/link.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
+#include <map>
 #include <utility>
 
 namespace anynpu::group {
@@ -24,6 +27,39 @@ bool is_shared(anynpu_status status) {
   return status == ANYNPU_TIMEOUT || status == ANYNPU_MISMATCH || status == ANYNPU_PEER_FAILED;
 }
 
+// A rank that exited without a farewell would look killed, and could lose what it had just sent.
+class OpenLinks {
+ public:
+  static OpenLinks& all() {
+    static auto* const links = new OpenLinks;
+    return *links;
+  }
+  void add(Link* link) {
+    const std::lock_guard lock(mutex_);
+    owners_[link] = getpid();
+  }
+  void remove(Link* link) {
+    const std::lock_guard lock(mutex_);
+    owners_.erase(link);
+  }
+
+ private:
+  OpenLinks() {
+    on_exit([](int code, void* self) { static_cast<OpenLinks*>(self)->exit(code); }, this);
+  }
+  void exit(int code) {
+    // A forked child may have inherited the mutex locked.
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (code != 0 || !lock) return;
+    for (const auto& [link, owner] : owners_) {
+      if (owner == getpid()) link->leave_at_exit();
+    }
+  }
+
+  std::mutex mutex_;
+  std::map<Link*, pid_t> owners_;
+};
+
 }  // namespace
 
 Link::Link(const Place& place, std::shared_ptr<Transport> transport)
@@ -33,9 +69,21 @@ void Link::start_watching(Observer observer) {
   observer_ = std::move(observer);
   watcher_ = std::thread([this] { watch(); });
   pthread_setname_np(watcher_.native_handle(), "anynpu-islands");
+  OpenLinks::all().add(this);
+}
+
+// The watching thread does the work: the exiting one has already lost its thread-local state.
+void Link::leave_at_exit() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_exiting_ = true;
+  }
+  broke_.notify_one();
+  closed_.wait(false);
 }
 
 void Link::leave() {
+  OpenLinks::all().remove(this);
   break_with({ANYNPU_ABORTED, "the group has been destroyed"}, true);
   watcher_.join();
 }
@@ -162,16 +210,20 @@ Error Link::loss_of(int peer, std::string_view symptom) {
 
 void Link::watch() {
   std::unique_lock lock(mutex_);
-  while (!broke_.wait_for(lock, kPollInterval, [&] { return failure_.has_value(); })) {
+  while (!broke_.wait_for(lock, kPollInterval, [&] { return failure_ || is_exiting_; })) {
     lock.unlock();
     tick();
     observer_.tick();
     lock.lock();
   }
+  const bool is_exiting = is_exiting_;
   lock.unlock();
+  if (is_exiting) break_with({ANYNPU_ABORTED, "the process is exiting"}, true);
   // In this order, the island's other ranks have the farewell when their own waits fail.
   transport_->close(is_leaving_ ? kLingerWhenLeaving : kLingerAfterFailure);
-  observer_.ended(*failure_, is_leaving_);
+  closed_ = true;
+  closed_.notify_all();
+  if (!is_exiting) observer_.ended(*failure_, is_leaving_);
 }
 
 void Link::tick() {

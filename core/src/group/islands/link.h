@@ -46,6 +46,8 @@ class Link {
   void start_watching(Observer observer);
   // Tells the peers, and ends the watching thread.
   void leave();
+  // The same for a process that ends well with the link open; the observer is not told.
+  void leave_at_exit();
 
   // These throw if the peer has gone, but that alone does not break the link.
   Transfer send(int peer, int channel, std::span<const std::byte> data);
@@ -91,6 +93,8 @@ class Link {
   std::optional<Error> failure_;  // set once, before `broken_`
   std::atomic<bool> broken_ = false;
   bool is_leaving_ = false;
+  bool is_exiting_ = false;
+  std::atomic<bool> closed_ = false;
   std::atomic<int> departed_ = -1;
   std::vector<Transfer*> awaited_;
 
