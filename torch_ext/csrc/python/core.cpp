@@ -14,7 +14,7 @@ namespace {
 
 // Messages quote file names and config text, which need not be UTF-8.
 void set_python_error(const Error& error) {
-  const std::string_view text = error.what();
+  const std::string text = error.what();
   const auto message = py::reinterpret_steal<py::object>(
       PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
   py::set_error(error.status() == ANYNPU_INVALID_ARGUMENT ? PyExc_ValueError : PyExc_RuntimeError,
