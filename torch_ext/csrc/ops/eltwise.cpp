@@ -1,4 +1,5 @@
 // npu::eltwise: its kernel, which on meta tensors stops once it has the output, and its gradients.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_like.h>
 #include <torch/csrc/autograd/custom_function.h>

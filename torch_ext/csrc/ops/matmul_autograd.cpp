@@ -1,5 +1,6 @@
 // Gradients of the matmul ops: those of the unsharded model. Every step of a backward pass is a
 // dispatcher call, so compilers can trace it.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
