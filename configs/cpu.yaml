@@ -4,6 +4,9 @@ plugin: cpu
 plugins:
   cpu:
     options:
+      # false holds the plugin's own kernels to AVX2.
+      # avx512: true
+
       # How many `npu` devices to show. They all share the host's memory.
       # Default: 8, or LOCAL_WORLD_SIZE if that is larger.
       # devices: 8

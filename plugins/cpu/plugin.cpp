@@ -1,4 +1,6 @@
 // The cpu plugin's tables.
+#include <hwy/targets.h>
+
 #include <array>
 
 #include "anynpu/plugin_support.h"
@@ -52,12 +54,19 @@ void launch(const Op* op, const anynpu_call* call) {
 
 void init(const anynpu_host* host) {
   support::host = host;
+  // Highway gives better targets lower bits.
+  if (HWY_ARCH_X86 && !support::bool_option("avx512", true)) hwy::DisableTargets(HWY_AVX2 - 1);
   start_runtime();
 }
 
-const char* describe() { return ""; }
+const char* describe() {
+  const int64_t targets = hwy::SupportedTargets();
+  static const std::string text = std::format("SIMD: {}\n", hwy::TargetName(targets & -targets));
+  return text.c_str();
+}
 
 constexpr auto kOptions = std::to_array<anynpu_option>({
+    {"avx512", ANYNPU_OPTION_BOOL},
     {"devices", ANYNPU_OPTION_INTEGER},
     {"host_id", ANYNPU_OPTION_TEXT},
     {"onednn", ANYNPU_OPTION_BOOL},

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import anynpu
 from ranks import run_alone
@@ -32,3 +33,16 @@ def configure_twice(rank, size, folder):
 def test_a_bad_config_leaves_the_process_usable(tmp_path):
     env = {"ANYNPU_CONFIG": tmp_path / "missing.yaml"}
     assert run_alone(configure_twice, tmp_path, env=env) == ("cpu", 3)
+
+
+def multiply_and_describe(rank, size):
+    x, weight = torch.randn(300, 5), torch.randn(5, 1)
+    y = torch.ops.anynpu.matmul(x, weight, torch.tensor([2.0]))
+    torch.testing.assert_close(y, (x.double() @ weight.double() + 2).float())
+    return anynpu.plugin().description
+
+
+def test_simd_can_be_held_to_avx2(tmp_path):
+    (tmp_path / "config.yaml").write_text("plugins: {cpu: {options: {avx512: no}}}")
+    description = run_alone(multiply_and_describe, env={"ANYNPU_CONFIG": tmp_path / "config.yaml"})
+    assert description.startswith("SIMD: ") and "AVX3" not in description

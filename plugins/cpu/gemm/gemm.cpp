@@ -42,11 +42,25 @@ Extent part_extent(const Matrix& y, int parts) {
   return best;
 }
 
+// The kernels' vectors run along y's rows, or along K if that is long and contiguous. A single
+// column with neither would use one lane.
+bool fills_vectors_better_transposed(const Product& product) {
+  const Matrix& y = product.y;
+  return y.cols == 1 && y.rows > 1 && y.row_stride == 1 && product.packed.data == nullptr &&
+         (product.x.cols < kColumnStep || product.x.col_stride != 1);
+}
+
 }  // namespace
 
 void multiply(const Product& product, int threads) {
   const Matrix& y = product.y;
   if (y.rows == 0 || y.cols == 0) return;
+  if (fills_vectors_better_transposed(product)) {
+    multiply({product.w.transposed(), product.x.transposed(), y.transposed(),
+              product.bias.transposed(), product.alpha, product.beta},
+             threads);
+    return;
+  }
   if (gemm::suits_onednn(product) && gemm::multiply_on_onednn(product, threads)) return;
   const int parts = useful_threads(cost_of(y.rows, y.cols, product.x.cols), threads);
   if (parts == 1) {
