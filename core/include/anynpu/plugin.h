@@ -29,7 +29,8 @@ extern "C" {
 #endif
 
 #define ANYNPU_ABI_MAJOR 1
-#define ANYNPU_ABI_MINOR 1 /* A 1.0 plugin's table ends before `graph`. */
+/* A 1.0 plugin's table ends before `graph`. 1.2 adds `detail` and `offer`. */
+#define ANYNPU_ABI_MINOR 2
 #define ANYNPU_MAX_DIMS 8
 #define ANYNPU_ANY_SOURCE (-1)
 
@@ -204,6 +205,9 @@ typedef struct anynpu_collective {
   double factor;           /* for PREMUL_SUM: multiplies this rank's input */
   const anynpu_span* send; /* null where the kind has none on this rank */
   const anynpu_span* recv;
+  /* Null, or what else the ranks must agree on, such as the sizes of the tensors that were packed
+   * into the buffer. Only a plugin that compares the ranks' calls reads it. */
+  const char* detail;
 } anynpu_collective;
 
 typedef struct anynpu_message {
@@ -263,6 +267,12 @@ typedef struct anynpu_comm_table {
   /* Lends this thread to posted messages until finished(user) is nonzero or wait_ms has passed. */
   anynpu_status (*progress)(anynpu_comm* comm, int (*finished)(void* user), void* user,
                             int64_t wait_ms);
+
+  /* Optional, for host-addressable memory: asks, before a launch(), whether all ranks would rather
+   * run the fused op that `key` stands for. A rank that makes the launch() without asking answers
+   * no, and its call then matches the others' next one. */
+  anynpu_status (*offer)(anynpu_comm* comm, uint64_t key, const anynpu_call* call,
+                         int32_t* unanimous);
 } anynpu_comm_table;
 
 /* ---- Ops ---- */
