@@ -10,6 +10,14 @@ namespace {
 
 using Family = Signature::Family;
 
+// The hash tells apart two details that differ only after the cut.
+std::string describe_detail(const Signature& signature) {
+  const auto& text = signature.detail_text;
+  if (text.back() == '\0') return text.data();
+  return std::format("{}... (hash {:016x})", std::string_view(text.data(), text.size()),
+                     signature.common.detail);
+}
+
 std::string describe_collective(const Signature& signature, const Place& place) {
   const auto& call = signature.common;
   const auto kind = static_cast<anynpu_collective_kind>(call.kind);
@@ -20,6 +28,7 @@ std::string describe_collective(const Signature& signature, const Place& place) 
               : std::format("[{}]{}", call.sizes[0], call.splits != 0 ? " in uneven parts" : "");
   if (reduces(kind)) text += std::format(", {}", name_of(call.reduce));
   if (has_root(kind)) text += std::format(", root {}", place.labels.at(call.root));
+  if (call.detail != 0) text += ", " + describe_detail(signature);
   return text + ")";
 }
 
@@ -52,6 +61,11 @@ Signature signature_of(const Collective& c, const Place& place) {
   call.dtype = c.dtype;
   if (reduces(c.kind)) call.reduce = c.reduce;
   if (has_root(c.kind)) call.root = c.root;
+  if (c.detail != nullptr) {
+    const std::string_view detail = c.detail;
+    call.detail = boost::hash_value(detail) | 1U;  // 0 stands for no detail
+    detail.copy(signature.detail_text.data(), signature.detail_text.size());
+  }
   const auto parts = common_parts(c, place);
   call.sizes[0] = static_cast<int64_t>(total_count(parts));
   if (is_uneven(parts)) {

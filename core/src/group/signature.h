@@ -25,6 +25,7 @@ struct Signature {
     int64_t root = 0;                // or a message's peer
     std::array<int64_t, 2> sizes{};  // elements; a fused op's rows and columns; a message's tag
     uint64_t splits = 0;             // a hash of the parts' lengths, if they differ
+    uint64_t detail = 0;             // a hash of the collective's detail, if it has one
     bool operator==(const Common&) const = default;
   } common;
 
@@ -35,6 +36,8 @@ struct Signature {
   uint64_t balance = 0;
   // Free for ranks to tell each other what they can do.
   std::array<uint64_t, 3> notes{};
+  // The start of the detail, for messages. It ends with a zero unless it was cut short.
+  std::array<char, 56> detail_text{};
 };
 
 Signature signature_of(const Collective& collective, const Place& place);
@@ -44,7 +47,7 @@ Signature signature_of(const Message& message);
 // What one end of a transfer adds to a balance, and the other subtracts.
 uint64_t pair_hash(int from, int to, uint64_t count);
 
-// As "all_reduce(float32[8], SUM)".
+// As "all_reduce(float32[8], SUM)" or "all_reduce(float32[5], SUM, sizes [2, 3])".
 std::string describe(const Signature& signature, const Place& place);
 // As "rank 3" or "ranks 0, 2".
 std::string name_ranks(std::span<const int> ranks, const Place& place);
