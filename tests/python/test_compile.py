@@ -175,6 +175,13 @@ def check_regions(rank, size):
                 results.append([tensor.cpu().double() for tensor in (*outputs, *gradients)])
             assert_close(*results, atol=tolerance, rtol=tolerance)
         assert calls("graph") >= 4
+
+    def doubled(*tensors):
+        return [tensor + tensor for tensor in tensors]
+
+    mixed = [torch.randn(999).to(dtype) for dtype in (torch.bfloat16, torch.float32, torch.float16)]
+    results = torch.compile(doubled, backend="anynpu")(*(tensor.to("npu") for tensor in mixed))
+    assert_close([result.cpu() for result in results], doubled(*mixed))
     return anynpu.stats()["graph"]
 
 

@@ -6,6 +6,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <algorithm>
+
 #include "anynpu/ops.h"
 #include "bridge.h"
 #include "ops/eltwise.h"
@@ -24,7 +26,10 @@ std::vector<at::Tensor> run_graph(const Graph& graph, std::vector<at::Tensor> in
   std::vector<Tensor> output_views = graph.outputs_for(input_views);
   std::vector<at::Tensor> outputs;
   for (Tensor& view : output_views) {
-    outputs.push_back(at::empty({view.shape, view.shape + view.dims}, inputs[0].options()));
+    // No node converts, so an output has the dtype of some input.
+    const auto like = std::ranges::find(input_views, view.dtype, &Tensor::dtype);
+    const at::TensorOptions options = inputs[like - input_views.begin()].options();
+    outputs.push_back(at::empty({view.shape, view.shape + view.dims}, options));
     view.data = outputs.back().data_ptr();
   }
   translate_errors([&] { graph.run(input_views, output_views, context_for(inputs[0].device())); });
