@@ -1,4 +1,5 @@
 // Rendezvous, and ranks that are processes and end in every way that a process can.
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
@@ -143,23 +144,49 @@ TEST(Processes, TwoJobsRunSideBySideOnOneCore) {
   });
 }
 
+// From now on this process's system calls pass through the filter.
+void filter_system_calls(std::vector<sock_filter> filter) {
+  const sock_fprog program{static_cast<uint16_t>(filter.size()), filter.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
 TEST(Processes, WorkWhereOneMayNotReadTheOthers) {
   Meeting meeting(2);
   fork_ranks(2, [&](int rank) {
-    auto filter = std::to_array<sock_filter>({
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    });
-    const sock_fprog program{filter.size(), filter.data()};
     if (rank == 1) {
-      ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-      ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+      filter_system_calls({
+          BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+          BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+      });
     }
     Rank self = meeting.join(rank);
     EXPECT_TRUE(succeeds(work(self, kLong)));
   });
+}
+
+TEST(Processes, ADeathIsNoticedWhereLocksCannotBeQueried) {
+  Meeting meeting(2);
+  std::vector<Child> children = fork_ranks(2, [&](int rank) {
+    filter_system_calls({
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_fcntl, 0, 4),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[1])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, F_OFD_GETLK, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, F_GETLK, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EINVAL),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    });
+    Rank self = meeting.join(rank);
+    if (rank == 1) meeting.get("never");
+    EXPECT_TRUE(succeeds(result_of(comm_table().async_error(self.comm))));
+    meeting.set("both live");
+    EXPECT_TRUE(fails(self.barrier(), ANYNPU_PEER_FAILED, {"rank 11 has exited or was killed"}));
+  });
+  meeting.get("both live");
+  children[1].kill();
 }
 
 TEST(Processes, AnotherUserOrNetworkIsAnotherIsland) {

@@ -7,8 +7,9 @@
 namespace anynpu::cpu {
 namespace {
 
-flock lock_of(int rank) {
-  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
+int set_lock(int file, int rank, int16_t type) {
+  flock lock{.l_type = type, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
+  return fcntl(file, F_SETLK, &lock);
 }
 
 }  // namespace
@@ -46,15 +47,17 @@ RingCounters& Segment::ring(int from, int to) const {
   return *reinterpret_cast<RingCounters*>(rings + (index * (sizeof(RingCounters) + ring_bytes())));
 }
 
-void Segment::hold(int rank) const {
-  flock lock = lock_of(rank);
-  checked(fcntl(file(), F_SETLK, &lock), "lock shared memory");
+void Segment::hold(int rank) {
+  checked(set_lock(file(), rank, F_WRLCK), "lock shared memory");
+  held_here_[rank] = true;
 }
 
+// Tries the lock, because old releases of gVisor lack the commands that only ask. A read lock does
+// not hinder others who try at the same time.
 bool Segment::is_held(int rank) const {
-  flock lock = lock_of(rank);
-  // Unlike F_GETLK, this also sees the locks of ranks in this process.
-  return fcntl(file(), F_OFD_GETLK, &lock) < 0 || lock.l_type != F_UNLCK;
+  if (held_here_[rank] || set_lock(file(), rank, F_RDLCK) < 0) return true;
+  set_lock(file(), rank, F_UNLCK);
+  return false;
 }
 
 }  // namespace anynpu::cpu

@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "plugins/cpu/comm/bell.h"
 #include "plugins/cpu/comm/exchange.h"
@@ -44,6 +45,8 @@ struct Member {
 
   alignas(kApart) std::atomic<uint64_t> released;  // it reads no step below this
   std::atomic<uint64_t> finished;                  // where its last finished exchange ends
+  std::atomic<uint64_t> offered;                   // the step before which it last offered, plus 1
+  std::atomic<uint64_t> offer_key;                 // written before `offered`
 
   alignas(kApart) std::atomic<uint64_t> mail;  // counts its mailbox's news other than packets
 
@@ -80,7 +83,7 @@ class Segment {
 
   // A rank shows that it lives by a record lock. The kernel drops the lock when the process ends,
   // before it is a zombie; forked children do not inherit it; and it works across PID namespaces.
-  void hold(int rank) const;
+  void hold(int rank);
   [[nodiscard]] bool is_held(int rank) const;
 
  private:
@@ -94,6 +97,8 @@ class Segment {
   size_t ring_bytes_ = std::min(std::bit_floor(kRingBytesPerRank / ranks_), kLargestRing);
   Descriptor file_;
   void* base_ = nullptr;
+  // A process's own locks never conflict with it, so it can't find them by trying.
+  std::vector<std::atomic<bool>> held_here_ = std::vector<std::atomic<bool>>(ranks_);
 };
 
 }  // namespace anynpu::cpu
