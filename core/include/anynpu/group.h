@@ -85,6 +85,11 @@ class Group {
   virtual void abort(const std::string& reason) noexcept = 0;
   // Throws what broke the group, if anything did. Does not block.
   virtual void check_health() = 0;
+
+  // Asks whether to run the fused op that `key` stands for, in place of the next collective: true
+  // on all ranks if all offer an equal key here. A rank that runs the collective without offering
+  // answers no, and its call matches the others' next one. Exactly one run() must follow.
+  virtual bool offer(uint64_t key, const Context& context) = 0;
 };
 
 }  // namespace anynpu

@@ -70,7 +70,7 @@ void CheckedGroup::break_and_rethrow() {
 }
 
 template <typename Body>
-Route CheckedGroup::breaking_on_failure(const Context& context, const Body& body) {
+auto CheckedGroup::breaking_on_failure(const Context& context, const Body& body) {
   try {
     const DeviceGuard guard(context);
     return body();
@@ -122,6 +122,11 @@ Route CheckedGroup::run(const Op& op, const Context& given) {
   check_op(op, size());
   const Context context = checked_context(given);
   return run_checked(op, signature_of(op), context, [&] { return engine_->run(op, context); });
+}
+
+bool CheckedGroup::offer(uint64_t key, const Context& given) {
+  const Context context = checked_context(given);
+  return breaking_on_failure(context, [&] { return engine_->offer(key, context); });
 }
 
 bool CheckedGroup::is_stream_ordered(const Message& message) const {

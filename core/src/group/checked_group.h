@@ -25,6 +25,7 @@ class CheckedGroup final : public Group {
 
   Route run(const Collective& collective, const Context& context) override;
   Route run(const Op& op, const Context& context) override;
+  bool offer(uint64_t key, const Context& context) override;
 
   [[nodiscard]] bool is_stream_ordered(const Message& message) const override;
   void transfer(std::span<const Message> messages, const Context& context) override;
@@ -50,7 +51,7 @@ class CheckedGroup final : public Group {
   void break_group(const std::exception_ptr& error, const std::string& reason) noexcept;
   [[noreturn]] void break_and_rethrow();
   template <typename Body>
-  Route breaking_on_failure(const Context& context, const Body& body);
+  auto breaking_on_failure(const Context& context, const Body& body);
   template <typename Call, typename Body>
   Route run_checked(const Call& call, const Signature& signature, const Context& context,
                     const Body& body);

@@ -60,6 +60,7 @@ class Engine {
 
   virtual Route run(const Collective& collective, const Context& context) = 0;
   virtual Route run(const Op& op, const Context& context) = 0;
+  virtual bool offer(uint64_t /*key*/, const Context& /*context*/) { return false; }
 
   [[nodiscard]] virtual bool is_stream_ordered(const Message& /*message*/) const { return false; }
   virtual void transfer(std::span<const Message> messages, const Context& context);

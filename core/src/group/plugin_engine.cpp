@@ -152,6 +152,16 @@ Route PluginEngine::run(const Op& op, const Context& context) {
   return route;
 }
 
+bool PluginEngine::offer(uint64_t key, const Context& context) {
+  // The plugin would wait in vain for a peer whose collective goes through the host.
+  if (staged_ || plugin_.comm.offer == nullptr) return false;
+  Workspace workspace(context);
+  const anynpu_call call = workspace.call();
+  int32_t unanimous = 0;
+  plugin_.check(plugin_.comm.offer(comm_.get(), key, &call, &unanimous));
+  return unanimous != 0;
+}
+
 bool PluginEngine::posts_natively() const {
   return plugin_.comm.post != nullptr && plugin_.comm.progress != nullptr &&
          plugin_.has(ANYNPU_HOST_MEMORY);

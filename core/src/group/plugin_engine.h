@@ -30,6 +30,7 @@ class PluginEngine final : public Engine {
 
   Route run(const Collective& collective, const Context& context) override;
   Route run(const Op& op, const Context& context) override;
+  bool offer(uint64_t key, const Context& context) override;
 
   [[nodiscard]] bool is_stream_ordered(const Message& message) const override;
   void transfer(std::span<const Message> messages, const Context& context) override;

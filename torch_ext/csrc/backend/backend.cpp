@@ -163,6 +163,10 @@ void Backend::prepare_for_exit() { Lane::settle_all(); }
 
 void Backend::run(const Op& op, c10::Device device) { lane_for(device).run(op, timeout_); }
 
+bool Backend::offer(uint64_t key, c10::Device device) {
+  return lane_for(device).offer(key, timeout_);
+}
+
 GroupOptions Backend::group_options(const std::string& part) const {
   const std::string prefix = std::format("{}{}/", prefix_, part);
   const Milliseconds timeout = timeout_;

@@ -51,6 +51,7 @@ class Backend final : public c10d::Backend {
   static void prepare_for_exit();
 
   void run(const Op& op, c10::Device device);
+  bool offer(uint64_t key, c10::Device device);
 
   // In collectives.cpp.
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;

@@ -63,6 +63,15 @@ void Lane::run(const Op& op, Milliseconds timeout) {
   });
 }
 
+bool Lane::offer(uint64_t key, Milliseconds timeout) {
+  return guarded([&] {
+    const WorkQueue::Turn turn(*collectives_);
+    Context context = context_for(device_);
+    context.timeout = timeout;
+    return group().offer(key, context);
+  });
+}
+
 WorkPtr Lane::submit(const Envelope& envelope) {
   return guarded([&]() -> WorkPtr {
     auto work = c10::make_intrusive<MessageWork>(*this, envelope);

@@ -42,6 +42,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // May return null for a blocking call, which is then done or ordered on the current stream.
   virtual WorkPtr submit(Label label, Request&& request, bool is_async);
   virtual void run(const Op& op, Milliseconds timeout);
+  bool offer(uint64_t key, Milliseconds timeout);
   virtual WorkPtr submit(const Envelope& envelope);
   // Starts the messages that were held back to go together.
   virtual void flush() {}

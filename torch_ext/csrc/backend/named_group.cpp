@@ -44,4 +44,10 @@ void run_in_group(const std::string& name, const Op& op, c10::ArrayRef<at::Tenso
   backend->run(op, device);
 }
 
+bool offer_in_group(const std::string& name, uint64_t key, c10::Device device) {
+  // Not through torch's debug wrapper: there a peer's collective first waits for this rank on Gloo.
+  auto* backend = dynamic_cast<Backend*>(find_group(name).group->getBackend(device.type()).get());
+  return backend != nullptr && backend->offer(key, device);
+}
+
 }  // namespace anynpu::torch_ext
