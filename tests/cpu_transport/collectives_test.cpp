@@ -179,6 +179,56 @@ TEST(Collectives, DisagreementRaisesOnAllRanks) {
   }
 }
 
+TEST(Collectives, DetailsAreCompared) {
+  expect_disagreement(ANYNPU_ALL_REDUCE, 5,
+                      [](Collective& c, Span*, Span*) { c.detail = "sizes [2, 3]"; },
+                      {"ranks 0, 1 asked for all_reduce SUM of int32[5];",
+                       "rank 2 asked for all_reduce SUM of int32[5] (sizes [2, 3])"});
+  run_ranks(2, [](Rank& self) {
+    std::string detail(5000, 'x');
+    int32_t value = 1;
+    const Span one{&value, 1};
+    const Collective sum{.kind = ANYNPU_ALL_REDUCE,
+                         .dtype = ANYNPU_INT32,
+                         .send = &one,
+                         .recv = &one,
+                         .detail = detail.c_str()};
+    EXPECT_TRUE(succeeds(self.launch(sum)));
+    EXPECT_EQ(value, 2);
+    if (self.rank == 1) detail.back() = 'y';
+    EXPECT_TRUE(
+        fails(self.launch(sum), ANYNPU_MISMATCH, {"rank 0 asked", "rank 1 asked", "xx..."}));
+  });
+}
+
+TEST(Offers, AreTakenOnlyIfAllRanksMakeTheSame) {
+  run_ranks(3, [](Rank& self) {
+    std::mt19937 shared(0);
+    for (int round = 0; round < 300; ++round) {
+      std::array<uint64_t, 3> keys{};  // 0 stands for no offer
+      for (uint64_t& key : keys) key = shared() % 2 == 0 ? 1 : shared() % 3;
+      if (const uint64_t key = keys.at(self.rank); key != 0) {
+        int32_t unanimous = -1;
+        EXPECT_TRUE(
+            succeeds(result_of(comm_table().offer(self.comm, key, &self.call, &unanimous))));
+        EXPECT_EQ(unanimous, std::ranges::count(keys, key) == 3);
+      }
+      std::vector<int32_t> values(round % 50 == 0 ? 400'000 : 2, round + self.rank);
+      EXPECT_TRUE(succeeds(self.all_reduce(values)));
+      EXPECT_EQ(values.back(), (3 * round) + 3);
+    }
+  });
+}
+
+TEST(Offers, FailWhenAPeerLeaves) {
+  run_ranks(2, [](Rank& self) {
+    if (self.rank == 1) return self.destroy();
+    int32_t unanimous = 0;
+    EXPECT_TRUE(fails(result_of(comm_table().offer(self.comm, 1, &self.call, &unanimous)),
+                      ANYNPU_PEER_FAILED, {"rank 1 has left the group"}));
+  });
+}
+
 TEST(Exchanges, SlotsSurviveUntilEveryRankHasReleasedThem) {
   run_ranks(3, [](Rank& self) {
     std::mt19937 random(self.rank);

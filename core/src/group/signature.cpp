@@ -102,8 +102,13 @@ Signature signature_of(const Message& message) {
                      .sizes = {static_cast<int64_t>(message.buffer.count), message.tag}}};
 }
 
+Signature signature_of_offer(uint64_t key) {
+  return {.common = {.family = Family::kOffer, .detail = key}};
+}
+
 std::string describe(const Signature& signature, const Place& place) {
   const auto& call = signature.common;
+  if (call.family == Family::kOffer) return "an offer to fuse";
   if (call.family == Family::kCollective) return describe_collective(signature, place);
   if (call.family == Family::kFused) {
     const auto kind = static_cast<anynpu_op_kind>(call.kind);

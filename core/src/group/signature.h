@@ -14,7 +14,7 @@
 namespace anynpu::group {
 
 struct Signature {
-  enum class Family : int32_t { kCollective, kFused, kSend, kRecv };
+  enum class Family : int32_t { kCollective, kFused, kSend, kRecv, kOffer };
 
   // Equal on all ranks.
   struct Common {
@@ -25,7 +25,7 @@ struct Signature {
     int64_t root = 0;                // or a message's peer
     std::array<int64_t, 2> sizes{};  // elements; a fused op's rows and columns; a message's tag
     uint64_t splits = 0;             // a hash of the parts' lengths, if they differ
-    uint64_t detail = 0;             // a hash of the collective's detail, if it has one
+    uint64_t detail = 0;             // a hash of the collective's detail, or an offer's key
     bool operator==(const Common&) const = default;
   } common;
 
@@ -43,6 +43,7 @@ struct Signature {
 Signature signature_of(const Collective& collective, const Place& place);
 Signature signature_of(const Op& op);
 Signature signature_of(const Message& message);
+Signature signature_of_offer(uint64_t key);
 
 // What one end of a transfer adds to a balance, and the other subtracts.
 uint64_t pair_hash(int from, int to, uint64_t count);

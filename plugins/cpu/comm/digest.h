@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace anynpu::cpu {
 
@@ -14,6 +15,12 @@ constexpr uint64_t digest_of(Values... values) {
     hash = (hash ^ (hash >> 27)) * 0x94D049BB133111EB;
     hash ^= hash >> 31;
   }
+  return hash;
+}
+
+constexpr uint64_t digest_of_text(std::string_view text) {
+  uint64_t hash = digest_of(text.size());
+  for (const char letter : text) hash = digest_of(hash, static_cast<unsigned char>(letter));
   return hash;
 }
 

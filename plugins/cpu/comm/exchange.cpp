@@ -199,6 +199,24 @@ void Exchange::finish() {
   finished_ = true;
 }
 
+// A peer's offer stands until this rank has read it, because the peer's next exchange needs this
+// rank too.
+bool Exchange::offer(uint64_t key) {
+  peers_.self().offer_key.store(key, std::memory_order_relaxed);
+  peers_.self().offered.store(first_ + 1);
+  peers_.self().published_bell.ring();
+
+  const auto has_offered = [&](int peer) { return peers_.member(peer).offered.load() > first_; };
+  bool unanimous = true;
+  for (int rank = 0; rank < peers_.size() && unanimous; ++rank) {
+    wait_for(rank, &Member::published_bell,
+             [&](int peer) { return has_offered(peer) || has_published(peer, 0); });
+    unanimous = has_offered(rank) && peers_.member(rank).offer_key.load() == key;
+  }
+  finished_ = true;
+  return unanimous;
+}
+
 uint64_t Exchange::longest() {
   agree();
   return longest_;

@@ -80,6 +80,10 @@ class Exchange {
   // Releases everything. Compares the requests, even if no step was published or read.
   void finish();
 
+  // In place of all steps: whether every rank offers this key before its next exchange. It takes
+  // no step, so a rank that begins that exchange without offering notices nothing.
+  bool offer(uint64_t key);
+
   // The largest of the requests' `longest`, and their factors. Both wait for step 0.
   uint64_t longest();
   std::span<const double> factors();

@@ -3,9 +3,26 @@
 #include <algorithm>
 #include <ranges>
 
+#include "anynpu/plugin_support.h"
 #include "plugins/cpu/comm/digest.h"
 
 namespace anynpu::cpu {
+namespace {
+
+// An older host's collective ends before the field.
+const char* detail_of(const Collective& collective) {
+  const bool has_field = support::host == nullptr || support::host->abi_minor >= 2;
+  return has_field && collective.kind != ANYNPU_BARRIER ? collective.detail : nullptr;
+}
+
+// The hash tells apart two details that differ only after the cut.
+std::string shortened(std::string_view detail) {
+  constexpr size_t kLongest = 200;
+  if (detail.size() <= kLongest) return std::string(detail);
+  return std::format("{}... (hash {:016x})", detail.substr(0, kLongest), digest_of_text(detail));
+}
+
+}  // namespace
 
 Routes::Routes(const Collective& collective, const Peers& peers)
     : collective_(collective),
@@ -69,6 +86,7 @@ Request Routes::request() const {
       .digest = c.kind == ANYNPU_BARRIER ? 0 : digest_of(c.kind, c.dtype, c.reduce, c.root),
       .factor = c.factor,
       .describe = [this] { return describe(); }};
+  if (const char* detail = detail_of(c)) request.digest ^= digest_of_text(detail);
   const uint64_t me = peers_.rank();
   for (uint64_t rank = 0; rank < static_cast<uint64_t>(peers_.size()); ++rank) {
     const uint64_t sent = to(rank).size();
@@ -92,6 +110,7 @@ std::string Routes::describe() const {
   const bool sends_one = !deals() && c.kind != ANYNPU_BROADCAST;
   if (c.kind != ANYNPU_ALL_TO_ALL)
     text += std::format("[{}]", (sends_one ? c.send : c.recv)->count);
+  if (const char* detail = detail_of(c)) text += std::format(" ({})", shortened(detail));
   if (c.kind == ANYNPU_BROADCAST || c.kind == ANYNPU_SCATTER || c.kind == ANYNPU_REDUCE ||
       c.kind == ANYNPU_GATHER) {
     text += std::format(" with root {}", peers_.label(c.root));

@@ -98,6 +98,11 @@ void progress(anynpu_comm* comm, int (*finished)(void*), void* user, int64_t wai
   comm->mailbox->progress([=] { return finished(user) != 0; }, wait_ms);
 }
 
+void offer(anynpu_comm* comm, uint64_t key, const anynpu_call* call, int32_t* unanimous) {
+  Exchange exchange(comm, {.describe = [] { return "a compiled matmul's collective"; }}, *call);
+  *unanimous = exchange.offer(key) ? 1 : 0;
+}
+
 }  // namespace
 
 const anynpu_comm_table& comm_table() {
@@ -115,6 +120,7 @@ const anynpu_comm_table& comm_table() {
       .transfer = guarded<transfer>,
       .post = guarded<post>,
       .progress = guarded<progress>,
+      .offer = guarded<offer>,
   };
   return kTable;
 }

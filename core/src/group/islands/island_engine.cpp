@@ -60,6 +60,15 @@ Route IslandEngine::run(const Op& op, const Context& context) {
   return fused_.run(op, agree_on_fused(op, false, *this, context), context);
 }
 
+bool IslandEngine::offer(uint64_t key, const Context& context) {
+  const Signature mine = signature_of_offer(key);
+  std::vector<Signature> all;
+  call(context, [&](const Voyage& voyage) { all = meeting_.hold(mine, 0, voyage); });
+  link_.uncount_call();
+  return std::ranges::all_of(all,
+                             [&](const Signature& theirs) { return theirs.common == mine.common; });
+}
+
 std::vector<Signature> IslandEngine::agree(const Signature& mine, const Context& context) {
   std::vector<Signature> all;
   call(context, [&](const Voyage& voyage) {

@@ -20,6 +20,7 @@ class IslandEngine final : public Engine {
 
   Route run(const Collective& collective, const Context& context) override;
   Route run(const Op& op, const Context& context) override;
+  bool offer(uint64_t key, const Context& context) override;
   std::vector<Signature> agree(const Signature& mine, const Context& context) override;
 
   Route post(const Message& message, const Context& context, MessageDone done) override;

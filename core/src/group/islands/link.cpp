@@ -113,6 +113,8 @@ void Link::wait(Transfer& transfer, const Context& context) {
 
 void Link::end_call() { stage_ = Stage::kIdle; }
 
+void Link::uncount_call() { transport_->set_mark(--calls_); }
+
 void Link::check() const {
   if (broken_.load(std::memory_order_acquire)) throw Error(failure_->status(), failure_->what());
 }

@@ -62,6 +62,8 @@ class Link {
   void note_step() { steps_.fetch_add(1, std::memory_order_relaxed); }
   void wait(Transfer& transfer, const Context& context);
   void end_call();
+  // After an offer, which the peers need not have made: calls are numbered alike on all ranks.
+  void uncount_call();
   [[nodiscard]] uint64_t calls() const { return calls_; }
 
   // Returns the first failure.

@@ -12,6 +12,10 @@ namespace {
 constexpr size_t kTableBytes = 20 << 10;
 constexpr size_t kTableBytesOfLoneRanks = 132 << 10;
 
+bool is_offer(const Signature& signature) {
+  return signature.common.family == Signature::Family::kOffer;
+}
+
 }  // namespace
 
 Meeting::Meeting(const Layout& layout, Link& link)
@@ -38,6 +42,17 @@ std::vector<Transfer> Meeting::listen(int table) {
 
 std::vector<Signature> Meeting::hold(const Signature& mine, size_t data_bytes,
                                      const Voyage& voyage) {
+  std::vector<Signature> all = exchange_cards(mine, data_bytes, voyage);
+  while (!is_offer(mine) && std::ranges::any_of(all, is_offer)) {
+    std::memcpy(own_data(), data_of(layout_.rank()), data_bytes);
+    all = exchange_cards(mine, data_bytes, voyage);
+  }
+  link_.note_all_arrived();
+  return all;
+}
+
+std::vector<Signature> Meeting::exchange_cards(const Signature& mine, size_t data_bytes,
+                                               const Voyage& voyage) {
   const int table = std::exchange(next_, 1 - next_);
   const std::vector<int>& mates = layout_.mates();
   std::memcpy(card(table, layout_.rank()), &mine, sizeof(mine));
@@ -61,7 +76,6 @@ std::vector<Signature> Meeting::hold(const Signature& mine, size_t data_bytes,
     const Span all{tables_[table].data(), tables_[table].size()};
     voyage.run_locally({.kind = ANYNPU_BROADCAST, .dtype = ANYNPU_UINT8, .recv = &all});
   }
-  link_.note_all_arrived();
 
   std::vector<Signature> signatures(layout_.size());
   for (int rank = 0; rank < layout_.size(); ++rank) {

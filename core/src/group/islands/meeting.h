@@ -20,6 +20,7 @@ class Meeting {
   [[nodiscard]] std::byte* own_data() { return card(next_, layout_.rank()) + kDataOffset; }
 
   // Returns all ranks' signatures. The first `data_bytes` of this rank's data go with its own.
+  // If others offer to fuse and this rank does not, it waits for the calls that they make next.
   std::vector<Signature> hold(const Signature& mine, size_t data_bytes, const Voyage& voyage);
   // Valid until the next meeting.
   [[nodiscard]] std::byte* data_of(int rank) { return card(1 - next_, rank) + kDataOffset; }
@@ -32,6 +33,8 @@ class Meeting {
   }
   [[nodiscard]] bool is_speaker() const { return layout_.mates()[0] == layout_.rank(); }
   std::vector<Transfer> listen(int table);
+  std::vector<Signature> exchange_cards(const Signature& mine, size_t data_bytes,
+                                        const Voyage& voyage);
 
   const Layout& layout_;
   Link& link_;
