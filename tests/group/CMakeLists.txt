@@ -1,4 +1,4 @@
-anynpu_add_test(group_test group_test.cpp)
+anynpu_add_test(group_test group_test.cpp offers_test.cpp)
 target_link_libraries(group_test PRIVATE conformance_cases)
 add_dependencies(group_test anynpu_cpu)
 anynpu_sanitize_test(group_test)

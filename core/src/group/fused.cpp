@@ -5,6 +5,7 @@
 #include <future>
 
 #include "anynpu/ops.h"
+#include "anynpu/partial_bias.h"
 #include "anynpu/workspace.h"
 
 namespace anynpu::group {
@@ -116,7 +117,7 @@ class Pipeline {
         scratch_.push_back(workspace_.tensor(dtype_, std::array{blocks_ * chunk_rows_, columns_}));
       }
     }
-    if (const Tensor* bias = bias_of(op_)) {
+    if (const Tensor* bias = bias_of(op_); bias != partial_bias_of(op_)) {
       bias_ = dtype_ == bias->dtype ? *bias : workspace_.tensor(dtype_, shape_of(*bias));
       if (dtype_ != bias->dtype) note(copy(*bias, *bias_, context_));
     }
@@ -135,13 +136,15 @@ class Pipeline {
 
   [[nodiscard]] Route compute(int64_t chunk, const Context& context) const {
     const Tensor& x = gathers_ ? op_.outputs[1] : x_;
-    const Tensor* bias = gathers_ ? bias_of(op_) : nullptr;
+    const Tensor* bias = gathers_ ? bias_of(op_) : partial_bias_of(op_);
     if (chunk_rows_ == rows_)
       return matmul(x, w_, bias, scratch_.empty() ? y_ : scratch_[0], context);
     Route route = Route::kNative;
     for (int64_t block = 0; block < blocks_; ++block) {
       const Tensor y = gathers_ ? rows_of(y_, block, chunk) : partial(block, chunk);
-      route = std::max(route, matmul(rows_of(x, block, chunk), w_, bias, y, context));
+      const Tensor term = bias != nullptr && !gathers_ ? rows_of(*bias, block, chunk) : Tensor{};
+      route = std::max(
+          route, matmul(rows_of(x, block, chunk), w_, term.dims == 2 ? &term : bias, y, context));
     }
     return route;
   }

@@ -135,7 +135,7 @@ class Checker {
     shape("weight", in(1), shape_of(expected));
     if (const Tensor* bias = bias_of(op_)) {
       dtype("bias", *bias, x.dtype);
-      const bool whole = op_.kind == ANYNPU_OP_MATMUL && bias->dims == 2;
+      const bool whole = op_.kind != ANYNPU_OP_ALL_GATHER_MATMUL && bias->dims == 2;
       shape("bias", *bias, Shape(Matrix{x.shape[0], n}).last(whole ? 2 : 1));
     }
     return n;

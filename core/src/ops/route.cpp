@@ -3,6 +3,7 @@
 
 #include "anynpu/dump.h"
 #include "anynpu/ops.h"
+#include "anynpu/partial_bias.h"
 #include "anynpu/staging.h"
 #include "ops/compose.h"
 
@@ -40,6 +41,7 @@ void run_through_host(const Op& op, const Context& context) {
 
 bool is_native(const Op& op, const Context& context) {
   if (context.plugin->ops.supports == nullptr) return false;
+  if (partial_bias_of(op) != nullptr && context.plugin != &host_plugin()) return false;
   const DeviceGuard guard(context);
   return context.plugin->ops.supports(&op) != 0;
 }

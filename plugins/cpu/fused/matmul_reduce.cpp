@@ -2,6 +2,7 @@
 // in cache. Tiles depend only on M, N, the dtype and the group's size, which all ranks share.
 #include <boost/container/small_vector.hpp>
 
+#include "anynpu/partial_bias.h"
 #include "plugins/cpu/fused/fused.h"
 #include "plugins/cpu/fused/pipeline.h"
 #include "plugins/cpu/simd/reduce.h"
@@ -95,6 +96,10 @@ class MatmulReduce {
     constexpr int64_t kRunValues = 4096;
     if (tiling_.count() == 0) return;
     if (tiling_.across() == 1) run_rows_ = std::min(ceil_div(kRunValues, y_.cols), y_.rows);
+    if (const Tensor* bias = partial_bias_of(op_)) {
+      partial_bias_ = matrix_of(*bias);
+      return;
+    }
     if (bias_of(op_) == nullptr) return;
     bias_ = dense_matrix(support::workspace(call_, run_rows_ * y_.cols * sum_bytes_), dtype_,
                          run_rows_, y_.cols);
@@ -113,13 +118,16 @@ class MatmulReduce {
     const Matrix w = w_.block(0, tile.col, w_.rows, tile.cols);
     const Matrix partial = dense_matrix(slot, dtype_, blocks_ * tile.rows, tile.cols);
     if (tile.rows == y_.rows) {
-      multiply({.x = x_, .w = w, .y = partial}, call_.threads);
+      const Matrix bias = partial_bias_.block(0, tile.col, x_.rows, tile.cols);
+      multiply({.x = x_, .w = w, .y = partial, .bias = bias}, call_.threads);
       return;
     }
     for (int64_t block = 0; block < blocks_; ++block) {
-      panels_.multiply({.x = x_.block((block * y_.rows) + tile.row, 0, tile.rows, x_.cols),
+      const int64_t row = (block * y_.rows) + tile.row;
+      panels_.multiply({.x = x_.block(row, 0, tile.rows, x_.cols),
                         .w = w,
-                        .y = partial.block(block * tile.rows, 0, tile.rows, tile.cols)});
+                        .y = partial.block(block * tile.rows, 0, tile.rows, tile.cols),
+                        .bias = partial_bias_.block(row, tile.col, tile.rows, tile.cols)});
     }
   }
 
@@ -172,6 +180,7 @@ class MatmulReduce {
   bool in_shares_ = false;
   int64_t run_rows_ = 1;
   Matrix bias_;
+  Matrix partial_bias_;
 };
 
 }  // namespace
