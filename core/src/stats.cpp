@@ -27,6 +27,13 @@ std::array<Counter*, N> counters_named(const std::array<std::string_view, N>& na
 
 }  // namespace
 
+void Counter::correct(Route counted, Route taken) {
+  if (counted == taken) return;
+  // This may come before the count that it corrects; the unsigned sum is right either way.
+  calls.at(static_cast<size_t>(counted)).fetch_sub(1, std::memory_order_relaxed);
+  add(taken);
+}
+
 Counter& counter(std::string_view name) {
   const std::scoped_lock lock(counters().mutex);
   return counters().by_name[std::string(name)];
@@ -47,7 +54,10 @@ std::map<std::string, RouteCounts> stats() {
   std::map<std::string, RouteCounts> result;
   for (const auto& [name, entry] : counters().by_name) {
     RouteCounts counts{};
-    std::ranges::copy(entry.calls, counts.begin());
+    // A correction of a count that was reset, or is yet to come, leaves it below zero.
+    std::ranges::transform(entry.calls, counts.begin(), [](const std::atomic<uint64_t>& calls) {
+      return std::max<int64_t>(static_cast<int64_t>(calls.load()), 0);
+    });
     if (counts != RouteCounts{}) result.emplace(name, counts);
   }
   return result;

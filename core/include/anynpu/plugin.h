@@ -29,7 +29,7 @@ extern "C" {
 #endif
 
 #define ANYNPU_ABI_MAJOR 1
-/* A 1.0 plugin's table ends before `graph`. 1.2 adds `detail` and `offer`. */
+/* A 1.0 plugin's table ends before `graph`. Fields that 1.2 adds say so. */
 #define ANYNPU_ABI_MINOR 2
 #define ANYNPU_MAX_DIMS 8
 #define ANYNPU_ANY_SOURCE (-1)
@@ -85,6 +85,7 @@ ANYNPU_ENUM(anynpu_reduce_op){
 /* A stream is the SDK's own handle, so the host may pass one that another library made. */
 typedef struct anynpu_stream anynpu_stream;
 typedef struct anynpu_event anynpu_event;
+typedef struct anynpu_gate anynpu_gate;
 typedef struct anynpu_comm anynpu_comm;
 typedef struct anynpu_graph anynpu_graph;
 
@@ -130,8 +131,8 @@ typedef struct anynpu_device_info {
   size_t total_bytes;
 } anynpu_device_info;
 
-/* Every slot is required. Sizes are never 0. Only the *_synchronize calls wait for queued work:
- * in particular, freeing and destroying do not. */
+/* Slots are required unless noted. Sizes are never 0. Only the *_synchronize calls wait for queued
+ * work: in particular, freeing and destroying do not. */
 typedef struct anynpu_runtime_table {
   size_t size;
   anynpu_status (*device_count)(int32_t* count);
@@ -164,6 +165,17 @@ typedef struct anynpu_runtime_table {
   anynpu_status (*event_query)(anynpu_event* event, int32_t* done);
   anynpu_status (*event_synchronize)(anynpu_event* event);
   anynpu_status (*event_elapsed_ms)(anynpu_event* start, anynpu_event* end, float* ms);
+
+  /* 1.2, optional, for an SDK whose communicators can't abort: drops the stream's queued work,
+   * records of events included. The host calls it on each stream that waits for failed work. */
+  anynpu_status (*stream_abort)(anynpu_stream* stream);
+  /* 1.2, optional as a set; they need stream_abort. A gate holds a stream for work that is not yet
+   * queued: each wait takes one open, which may be queued later. ANYNPU_UNSUPPORTED from
+   * gate_create or stream_abort means that this chip has none. */
+  anynpu_status (*gate_create)(anynpu_gate** gate);
+  anynpu_status (*gate_destroy)(anynpu_gate* gate);
+  anynpu_status (*gate_wait)(anynpu_gate* gate, anynpu_stream* stream);
+  anynpu_status (*gate_open)(anynpu_gate* gate, anynpu_stream* stream);
 } anynpu_runtime_table;
 
 /* ---- Collectives ---- */
@@ -205,7 +217,7 @@ typedef struct anynpu_collective {
   double factor;           /* for PREMUL_SUM: multiplies this rank's input */
   const anynpu_span* send; /* null where the kind has none on this rank */
   const anynpu_span* recv;
-  /* Null, or what else the ranks must agree on, such as the sizes of the tensors that were packed
+  /* 1.2: null, or what else the ranks must agree on, such as the sizes of the tensors packed
    * into the buffer. Only a plugin that compares the ranks' calls reads it. */
   const char* detail;
 } anynpu_collective;
@@ -228,8 +240,16 @@ typedef struct anynpu_completion {
   int (*claim)(void* user);
 } anynpu_completion;
 
+ANYNPU_ENUM(anynpu_peer_state){
+    ANYNPU_PEER_PRESENT = 0,
+    ANYNPU_PEER_BROKEN = 1, /* its communicator has failed, and it may make another */
+    ANYNPU_PEER_LEFT = 2,   /* it has destroyed its communicator, or exited with code 0 */
+    ANYNPU_PEER_LOST = 3,   /* it was killed, cut off or ended by an error */
+};
+
 /* The host makes one launch(), transfer() or fused op at a time on a communicator, in the same
- * order on all ranks. post(), progress(), abort() and async_error() may come at any time. */
+ * order on all ranks. post(), progress(), abort() and async_error() may come at any time. For work
+ * on streams, the host keeps the deadlines, compares the ranks' calls and orders the streams. */
 typedef struct anynpu_comm_table {
   size_t size;
   /* Optional; called on all ranks. Fills island[size], equally on all of them, with the lowest
@@ -240,9 +260,9 @@ typedef struct anynpu_comm_table {
   /* One process drives all ranks: rank i runs on devices[i], from a thread of its own. */
   anynpu_status (*create_all)(int32_t size, const int32_t* devices, int64_t timeout_ms,
                               anynpu_comm** comms);
-  /* Frees the communicator, also after abort(). No other call on it is running. */
+  /* Frees the communicator, whose work has finished or was aborted. No other call is running. */
   anynpu_status (*destroy)(anynpu_comm* comm);
-  /* Fails pending and later work, here and where possible on the peers. Does not block. */
+  /* Fails pending work, and a launch that is blocked, as far as the SDK can. Does not block. */
   anynpu_status (*abort)(anynpu_comm* comm, const char* reason);
   /* Returns the error that broke the communicator, or ANYNPU_OK. Does not block. */
   anynpu_status (*async_error)(anynpu_comm* comm);
@@ -256,7 +276,8 @@ typedef struct anynpu_comm_table {
                           const anynpu_call* call);
   /* Queues sends and receives that do not block each other. They match in order between two
    * ranks, with equal lengths, and never match post(). Unless the plugin has ANYNPU_ANY_LAYOUT,
-   * they are ANYNPU_UINT8, never empty and never to the rank itself. */
+   * they are ANYNPU_UINT8, never empty, never to the rank itself, and at most one send and one
+   * receive for each peer. */
   anynpu_status (*transfer)(anynpu_comm* comm, const anynpu_message* messages, size_t count,
                             const anynpu_call* call);
 
@@ -268,11 +289,13 @@ typedef struct anynpu_comm_table {
   anynpu_status (*progress)(anynpu_comm* comm, int (*finished)(void* user), void* user,
                             int64_t wait_ms);
 
-  /* Optional, for host-addressable memory: asks, before a launch(), whether all ranks would rather
-   * run the fused op that `key` stands for. A rank that makes the launch() without asking answers
-   * no, and its call then matches the others' next one. */
+  /* 1.2, optional, for host-addressable memory: asks, before a launch(), whether all ranks would
+   * rather run the fused op that `key` stands for. A rank that makes the launch() without asking
+   * answers no, and its call then matches the others' next one. */
   anynpu_status (*offer)(anynpu_comm* comm, uint64_t key, const anynpu_call* call,
                          int32_t* unanimous);
+  /* 1.2, optional, for host-addressable memory. Does not block, and works after a failure. */
+  anynpu_status (*peer_state)(anynpu_comm* comm, int32_t rank, anynpu_peer_state* state);
 } anynpu_comm_table;
 
 /* ---- Ops ---- */

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <memory>
 
 #include "anynpu/plugin.h"
 #include "anynpu/registry.h"
@@ -10,6 +11,9 @@
 namespace anynpu {
 
 using Milliseconds = std::chrono::milliseconds;
+
+class WorkTracker;
+struct Dependencies;
 
 // Where and how work runs. Cheap to copy.
 struct Context {
@@ -19,6 +23,8 @@ struct Context {
   int threads = 1;
   Milliseconds timeout{0};          // for peers; 0 means the group's
   bool (*interrupted)() = nullptr;  // polled by the calling thread during long waits
+  // Whether a group may return before it knows a call's route; it then returns the likely one.
+  bool may_defer = false;
 
   // The same threads and limits on the host plugin.
   [[nodiscard]] Context on_host() const;
@@ -59,6 +65,8 @@ class Stream {
   anynpu_stream* handle_ = nullptr;
 };
 
+// Whatever depends on communication that has failed throws that failure: a wait or query of a stream
+// or event that came after it, and a read of memory that it or later work was to write.
 class Event {
  public:
   Event(const Plugin& plugin, int device, bool timing = false);
@@ -71,17 +79,25 @@ class Event {
   void block(anynpu_stream* stream) const;
   [[nodiscard]] bool done() const;
   void synchronize() const;
+  // For freeing what the work used: whether the device is past it, even if by dropping it.
+  [[nodiscard]] bool has_passed() const;
   [[nodiscard]] float elapsed_ms(const Event& end) const;
 
  private:
   const Plugin& plugin_;
   int device_;
   anynpu_event* handle_ = nullptr;
+  WorkTracker& tracker_;
+  std::unique_ptr<Dependencies> recorded_after_;  // under the tracker's lock
 };
 
-// These act on the context's stream.
+// Those with a context act on its stream.
 void synchronize(const Context& context);
 bool is_idle(const Context& context);
+void synchronize_device(const Plugin& plugin, int device);
+// For freeing what the work used: these also return when a failure has dropped it.
+void drain(const Context& context);
+void drain_device(const Plugin& plugin, int device);
 void wait_for(const Context& context, anynpu_stream* other);
 void set_bytes(const Context& context, void* to, uint8_t value, size_t bytes);
 // Queued: host memory must stay valid until the stream has passed the copy.

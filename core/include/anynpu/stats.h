@@ -22,6 +22,9 @@ struct Counter {
   void add(Route route) {
     calls.at(static_cast<size_t>(route)).fetch_add(1, std::memory_order_relaxed);
   }
+  // For a call that was counted before its route was known.
+  void correct(Route counted, Route taken);
+
   std::array<std::atomic<uint64_t>, kRouteNames.size()> calls{};
 };
 

@@ -46,6 +46,8 @@ Context CheckedGroup::checked_context(const Context& context) const {
   Context filled = context;
   filled.timeout =
       std::min(context.timeout > Milliseconds(0) ? context.timeout : timeout_, kLongestTimeout);
+  // A dump records the route, and reads the results at once anyway.
+  filled.may_defer = context.may_defer && !is_dumping();
   return filled;
 }
 
@@ -59,6 +61,11 @@ void CheckedGroup::break_group(const std::exception_ptr& error,
     const std::lock_guard lock(failure_mutex_);
     if (failure_) return;
     failure_ = log_->explain(error);
+    try {
+      engine_->throw_if_broken();
+    } catch (const Error&) {
+      failure_ = log_->explain(std::current_exception());  // it came first
+    }
     broken_.store(true, std::memory_order_release);
   }
   engine_->abort(reason);
@@ -129,21 +136,6 @@ bool CheckedGroup::offer(uint64_t key, const Context& given) {
   return breaking_on_failure(context, [&] { return engine_->offer(key, context); });
 }
 
-bool CheckedGroup::is_stream_ordered(const Message& message) const {
-  return engine_->is_stream_ordered(message);
-}
-
-void CheckedGroup::transfer(std::span<const Message> messages, const Context& given) {
-  check_transfer(messages, engine_->place());
-  const Context context = checked_context(given);
-  for (const Message& message : messages) log_->history.add(signature_of(message));
-  const Route route = breaking_on_failure(context, [&] {
-    engine_->transfer(messages, context);
-    return Route::kNative;
-  });
-  for (const Message& message : messages) counter_for(message).add(route);
-}
-
 void CheckedGroup::post(const Message& message, const Context& given, MessageDone done) {
   check_message(message, engine_->place());
   const Context context = checked_context(given);
@@ -162,6 +154,11 @@ void CheckedGroup::progress(const std::function<bool()>& finished, Milliseconds 
 void CheckedGroup::abort(const std::string& reason) noexcept {
   break_group(std::make_exception_ptr(Error(ANYNPU_ABORTED, "the group was aborted: " + reason)),
               reason);
+}
+
+void CheckedGroup::time_out(const Message& message, Milliseconds waited) noexcept {
+  const Error error = message_timeout(message, waited, engine_->place());
+  break_group(std::make_exception_ptr(error), error.what());
 }
 
 void CheckedGroup::check_health() {

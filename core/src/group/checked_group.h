@@ -21,19 +21,24 @@ class CheckedGroup final : public Group {
   [[nodiscard]] int rank() const override { return engine_->rank(); }
   [[nodiscard]] int size() const override { return engine_->size(); }
   [[nodiscard]] const std::vector<int>& islands() const override { return islands_; }
-  [[nodiscard]] const std::shared_ptr<Engine>& engine() const { return engine_; }
 
   Route run(const Collective& collective, const Context& context) override;
   Route run(const Op& op, const Context& context) override;
   bool offer(uint64_t key, const Context& context) override;
 
-  [[nodiscard]] bool is_stream_ordered(const Message& message) const override;
-  void transfer(std::span<const Message> messages, const Context& context) override;
+  [[nodiscard]] QueueMark mark() const override { return engine_->mark(); }
+  [[nodiscard]] bool has_reached(QueueMark mark) override { return engine_->has_reached(mark); }
+  [[nodiscard]] bool has_buffered_sends() const override { return engine_->has_buffered_sends(); }
+
   void post(const Message& message, const Context& context, MessageDone done) override;
   void progress(const std::function<bool()>& finished, Milliseconds at_most) override;
 
   void abort(const std::string& reason) noexcept override;
+  void time_out(const Message& message, Milliseconds waited) noexcept override;
   void check_health() override;
+  [[nodiscard]] std::vector<anynpu_peer_state> peer_states() override {
+    return engine_->peer_states();
+  }
 
  private:
   // Shared with posted messages, which may end after the group.

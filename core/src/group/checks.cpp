@@ -2,7 +2,8 @@
 
 #include <cstdint>
 #include <string_view>
-#include <vector>
+
+#include "anynpu/group.h"
 
 namespace anynpu::group {
 namespace {
@@ -86,33 +87,11 @@ void check_message(const Message& message, const Place& place) {
   if (message.is_send != 0 || message.peer != ANYNPU_ANY_SOURCE) {
     check_rank(message.peer, place, call, "the peer");
   }
+  if (message.tag < kLowestTag) {
+    fail(ANYNPU_INVALID_ARGUMENT, "{}: the tag is {}; expected {} or more", call, message.tag,
+         kLowestTag);
+  }
   check_parts(&message.buffer, 1, call, "buffer");
-}
-
-void check_transfer(std::span<const Message> messages, const Place& place) {
-  std::vector<size_t> sent_to_self;
-  std::vector<size_t> received_from_self;
-  for (const Message& message : messages) {
-    check_message(message, place);
-    if (message.tag != 0) {
-      fail(ANYNPU_UNSUPPORTED, "a message on a device's stream can't have a tag; got tag {}",
-           message.tag);
-    }
-    if (message.peer == ANYNPU_ANY_SOURCE) {
-      fail(ANYNPU_UNSUPPORTED,
-           "recv: the device can't receive from any source; name the source, or give both ends a "
-           "tag other than 0, which sends the message through the host");
-    }
-    if (message.peer == place.rank) {
-      (message.is_send != 0 ? sent_to_self : received_from_self)
-          .push_back(as_bytes(message.buffer, message.dtype).count);
-    }
-  }
-  if (sent_to_self != received_from_self) {
-    fail(ANYNPU_INVALID_ARGUMENT,
-         "rank {} sends [{}] bytes to itself but receives [{}]; expected both ends in one batch",
-         place.labels[place.rank], join(sent_to_self), join(received_from_self));
-  }
 }
 
 bool overlaps_itself(const Collective& c, const Place& place) {

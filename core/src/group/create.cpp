@@ -7,83 +7,15 @@
 
 #include "anynpu/group.h"
 #include "group/checked_group.h"
+#include "group/comm_setup.h"
+#include "group/device/device_engine.h"
+#include "group/host_engine.h"
 #include "group/islands/island_engine.h"
-#include "group/plugin_engine.h"
 #include "group/staged_engine.h"
 
 namespace anynpu {
 namespace group {
 namespace {
-
-class PrefixedStore final : public Store {
- public:
-  PrefixedStore(std::shared_ptr<Store> store, std::string prefix)
-      : store_(std::move(store)), prefix_(std::move(prefix)) {}
-
-  void set(const std::string& key, std::string_view value) override {
-    store_->set(prefix_ + key, value);
-  }
-  std::string get(const std::string& key, Milliseconds timeout) override {
-    return store_->get(prefix_ + key, timeout);
-  }
-
- private:
-  std::shared_ptr<Store> store_;
-  std::string prefix_;
-};
-
-// Lends the store to one set-up call of a plugin.
-class CommSetup {
- public:
-  CommSetup(const Place& place, const GroupOptions& options, const std::string& prefix)
-      : store_(options.store, prefix),
-        config_{.rank = place.rank,
-                .size = place.size(),
-                .labels = place.labels.data(),
-                .timeout_ms = options.timeout.count(),
-                .rendezvous = {.user = this, .set = set, .get = get}} {}
-
-  [[nodiscard]] const anynpu_comm_config* config() const { return &config_; }
-
-  void check(const Plugin& plugin, anynpu_status status) const {
-    try {
-      plugin.check(status);
-    } catch (const Error& error) {
-      if (store_error_.empty()) throw;
-      fail(status, "{}: {}", error.what(), store_error_);
-    }
-  }
-
- private:
-  template <typename Body>
-  anynpu_status attempt(anynpu_status failure, const Body& body) {
-    try {
-      body();
-      return ANYNPU_OK;
-    } catch (const std::exception& error) {
-      store_error_ = error.what();
-      return failure;
-    }
-  }
-  static anynpu_status set(void* user, const char* key, const void* value, size_t bytes) {
-    auto& self = *static_cast<CommSetup*>(user);
-    return self.attempt(ANYNPU_PEER_FAILED,
-                        [&] { self.store_.set(key, {static_cast<const char*>(value), bytes}); });
-  }
-  static anynpu_status get(void* user, const char* key, const void** value, size_t* bytes) {
-    auto& self = *static_cast<CommSetup*>(user);
-    return self.attempt(ANYNPU_TIMEOUT, [&] {
-      self.value_ = self.store_.get(key, Milliseconds(self.config_.timeout_ms));
-      *value = self.value_.data();
-      *bytes = self.value_.size();
-    });
-  }
-
-  PrefixedStore store_;
-  anynpu_comm_config config_;
-  std::string value_;
-  std::string store_error_;
-};
 
 struct Built {
   std::shared_ptr<Engine> engine;
@@ -124,44 +56,28 @@ Place checked_place(const GroupOptions& options) {
   return {options.rank, options.labels.empty() ? first_ranks(options.size) : options.labels};
 }
 
-std::vector<int> partition(const Plugin& plugin, const Place& place, const GroupOptions& options,
-                           const std::string& prefix) {
-  std::vector<int> islands(place.size());
-  if (plugin.comm.partition == nullptr || place.size() == 1) return islands;
-  const CommSetup setup(place, options, prefix + "partition/");
-  const DeviceGuard guard(plugin, options.device);
-  setup.check(plugin, plugin.comm.partition(setup.config(), islands.data()));
-  return islands;
+CommSetup setup_for(const Plugin& plugin, const Place& place, const GroupOptions& options,
+                    std::string prefix) {
+  return {plugin, place, *options.store, std::move(prefix), options.timeout};
 }
 
 bool is_one_island(const std::vector<int>& islands) { return std::ranges::max(islands) == 0; }
 
-std::shared_ptr<PluginEngine> make_plugin_engine(const Plugin& plugin, const Place& place,
-                                                 const GroupOptions& options,
-                                                 const std::string& prefix,
-                                                 std::shared_ptr<Engine> host) {
-  const CommSetup setup(place, options, prefix + "comm/");
-  const DeviceGuard guard(plugin, options.device);
-  anynpu_comm* comm = nullptr;
-  setup.check(plugin, plugin.comm.create(setup.config(), &comm));
-  return std::make_shared<PluginEngine>(place, plugin, options.device, comm, std::move(host));
-}
-
-Built build_on_host(const Place& place, GroupOptions options) {
+Built build_on_host(const Place& place, const GroupOptions& options) {
   const Plugin& plugin = host_plugin();
-  options.device = 0;
-  std::vector<int> islands = partition(plugin, place, options, "host/");
-  if (is_one_island(islands)) {
-    return {make_plugin_engine(plugin, place, options, "host/", nullptr), islands};
-  }
+  const auto engine_for = [&](const Place& ranks, std::string prefix) {
+    return std::make_shared<HostEngine>(
+        ranks, setup_for(plugin, ranks, options, std::move(prefix)).create());
+  };
+  std::vector<int> islands = setup_for(plugin, place, options, "host/partition/").partition();
+  if (is_one_island(islands)) return {engine_for(place, "host/comm/"), islands};
   if (!options.connect) {
     fail(ANYNPU_UNSUPPORTED, "the ranks are on several hosts, but the group has no transport");
   }
   Layout layout(place.rank, islands);
   Place at_home{.rank = layout.seat_of(place.rank)};
   for (const int mate : layout.mates()) at_home.labels.push_back(place.labels[mate]);
-  auto local = make_plugin_engine(plugin, at_home, options,
-                                  std::format("host/{}/", islands[place.rank]), nullptr);
+  auto local = engine_for(at_home, std::format("host/{}/comm/", islands[place.rank]));
   return {
       std::make_shared<IslandEngine>(place, std::move(layout), std::move(local), options.connect()),
       islands};
@@ -202,10 +118,18 @@ Built build(const Plugin& plugin, const Place& place, const GroupOptions& option
   }
   if (is_one_island(islands) && is_host(plugin)) return host;
   if (is_one_island(islands) && plugin.comm.create != nullptr) {
-    islands = partition(plugin, place, options, "device/");
+    const DeviceGuard guard(plugin, options.device);
+    islands = setup_for(plugin, place, options, "device/partition/").partition();
     if (is_one_island(islands)) {
-      auto engine = make_plugin_engine(plugin, place, options, "device/", host.engine);
-      engine->share_capabilities(host_context(options.timeout));
+      anynpu_comm* comm = setup_for(plugin, place, options, "device/comm/").create();
+      auto engine = std::make_shared<DeviceEngine>(plugin, options.device, comm, host.engine);
+      const Span table{engine->capabilities().data(), engine->capabilities().size()};
+      host.engine->run({.kind = ANYNPU_ALL_REDUCE,
+                        .dtype = ANYNPU_UINT8,
+                        .reduce = ANYNPU_MIN,
+                        .send = &table,
+                        .recv = &table},
+                       host_context(options.timeout));
       return {engine, islands};
     }
   }
@@ -228,17 +152,7 @@ std::vector<anynpu_comm*> create_comms(const Plugin& plugin, std::span<const int
 std::shared_ptr<Group> Group::create(const Plugin& plugin, const GroupOptions& options) {
   using namespace group;
   const Place place = checked_place(options);
-  Built host;
-  if (options.host_group) {
-    const auto& given = dynamic_cast<const CheckedGroup&>(*options.host_group);
-    if (given.rank() != options.rank || given.size() != options.size) {
-      fail(ANYNPU_INVALID_ARGUMENT, "the host group has rank {} of {}; expected rank {} of {}",
-           given.rank(), given.size(), options.rank, options.size);
-    }
-    host = {given.engine(), given.islands()};
-  } else {
-    host = build_on_host(place, options);
-  }
+  const Built host = build_on_host(place, options);
   try {
     const Greeting mine{identity_of(plugin), random_id()};
     const auto all = host.engine->all_gather<Greeting>({&mine, 1}, host_context(options.timeout));
@@ -269,17 +183,18 @@ std::vector<std::shared_ptr<Group>> Group::create_all(const Plugin& plugin,
   std::vector<std::shared_ptr<Engine>> engines(size);
   const auto host_comms = create_comms(host_plugin(), std::vector(size, 0), timeout);
   for (int rank = 0; rank < size; ++rank) {
-    engines[rank] =
-        std::make_shared<PluginEngine>(place_of(rank), host_plugin(), 0, host_comms[rank], nullptr);
+    engines[rank] = std::make_shared<HostEngine>(place_of(rank), host_comms[rank]);
   }
   if (!is_host(plugin) && plugin.comm.create_all != nullptr) {
     const auto comms = create_comms(plugin, devices, timeout);
-    std::vector<std::shared_ptr<PluginEngine>> made(size);
+    std::vector<std::span<uint8_t>> tables;
     for (int rank = 0; rank < size; ++rank) {
-      engines[rank] = made[rank] = std::make_shared<PluginEngine>(
-          place_of(rank), plugin, devices[rank], comms[rank], engines[rank]);
+      auto made = std::make_shared<DeviceEngine>(plugin, devices[rank], comms[rank], engines[rank]);
+      tables.push_back(made->capabilities());
+      std::ranges::transform(tables[0], tables[rank], tables[0].begin(), std::bit_and());
+      engines[rank] = std::move(made);
     }
-    PluginEngine::share_capabilities(made);
+    for (int rank = 1; rank < size; ++rank) std::ranges::copy(tables[0], tables[rank].begin());
   } else if (!is_host(plugin)) {
     for (auto& engine : engines) engine = std::make_shared<StagedEngine>(engine);
   }

@@ -4,8 +4,6 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
-#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -18,7 +16,7 @@
 
 namespace anynpu::group {
 
-using Clock = std::chrono::steady_clock;
+using Clock = RunningClock;
 
 // For a receive that also waits elsewhere; as anynpu_completion's `claim`.
 using Claim = std::function<bool()>;
@@ -29,49 +27,51 @@ void check_interrupt(const Context& context);
 // Any exception as an Error.
 Error to_error(const std::exception_ptr& error);
 
-// A set of ranks that one thread adds to while others read it.
-class SharedRanks {
- public:
-  void add(int rank) {
-    const std::lock_guard lock(mutex_);
-    ranks_.insert(rank);
-  }
-  [[nodiscard]] std::vector<int> list() const {
-    const std::lock_guard lock(mutex_);
-    return {ranks_.begin(), ranks_.end()};
-  }
+// Throws ANYNPU_MISMATCH unless what was sent fits the receive. The ranks are given by label.
+void check_fits(anynpu_dtype dtype, size_t bytes, const Message& receive, int sender, int receiver);
 
- private:
-  mutable std::mutex mutex_;
-  std::set<int> ranks_;
-};
+Error message_timeout(const Message& message, Milliseconds waited, const Place& place);
 
-// The methods are Group's. Contexts come with their timeout filled in and their device current.
-class Engine {
+// What a composition needs of its group.
+class CollectiveRunner {
  public:
-  explicit Engine(Place place) : place_(std::move(place)) {}
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
-  virtual ~Engine() = default;
+  explicit CollectiveRunner(Place place) : place_(std::move(place)) {}
+  CollectiveRunner(const CollectiveRunner&) = delete;
+  CollectiveRunner& operator=(const CollectiveRunner&) = delete;
+  virtual ~CollectiveRunner() = default;
 
   [[nodiscard]] const Place& place() const { return place_; }
   [[nodiscard]] int rank() const { return place_.rank; }
   [[nodiscard]] int size() const { return place_.size(); }
 
   virtual Route run(const Collective& collective, const Context& context) = 0;
+  virtual void abort(const std::string& reason) noexcept = 0;
+
+ private:
+  Place place_;
+};
+
+// The methods are Group's. Contexts come with their timeout filled in and their device current.
+class Engine : public CollectiveRunner {
+ public:
+  using CollectiveRunner::CollectiveRunner;
+  using CollectiveRunner::run;
+
   virtual Route run(const Op& op, const Context& context) = 0;
   virtual bool offer(uint64_t /*key*/, const Context& /*context*/) { return false; }
 
-  [[nodiscard]] virtual bool is_stream_ordered(const Message& /*message*/) const { return false; }
-  virtual void transfer(std::span<const Message> messages, const Context& context);
+  [[nodiscard]] virtual QueueMark mark() const { return {}; }
+  virtual bool has_reached(QueueMark /*mark*/) { return true; }
+  [[nodiscard]] virtual bool has_buffered_sends() const { return false; }
+
   virtual Route post(const Message& message, const Context& context, MessageDone done) = 0;
   virtual void progress(const std::function<bool()>& finished, Milliseconds at_most) = 0;
 
-  virtual void abort(const std::string& reason) noexcept = 0;
+  // Throws a failure that was found in the background. Unlike check_health(), it looks for none.
+  virtual void throw_if_broken() const {}
   virtual void check_health() = 0;
+  virtual std::vector<anynpu_peer_state> peer_states() = 0;
 
-  // For engines on host memory: the ranks that are known to have gone, in good order or not.
-  virtual std::vector<int> departed_ranks() { return {}; }
   // For engines on host memory: returns all ranks' signatures, or throws if their calls differ.
   virtual std::vector<Signature> agree(const Signature& mine, const Context& context);
   // Throws unless the signatures show that the ranks agree on the parts' lengths too.
@@ -88,8 +88,6 @@ class Engine {
 
  private:
   void all_gather_bytes(std::span<const std::byte> mine, void* all, const Context& context);
-
-  Place place_;
 };
 
 }  // namespace anynpu::group

@@ -43,25 +43,16 @@ Route matmul(const Tensor& x, const Tensor& w, const Tensor* bias, const Tensor&
                   context);
 }
 
-bool keeps_float32_partials(const Op& op, const Context& context) {
-  const Tensor& x = op.inputs[0];
-  if (!is_half(x.dtype) || op.kind == ANYNPU_OP_ALL_GATHER_MATMUL) return false;
-  if (context.plugin->has(ANYNPU_HOST_MEMORY)) return true;
-  // Typical shapes: the real ones may be empty, or in a layout that needs a copy first.
-  const auto square = [](anynpu_dtype dtype) {
-    return contiguous_tensor(nullptr, dtype, {64, 64});
-  };
-  const std::array halves{square(x.dtype), square(x.dtype)};
-  const Tensor wide = square(ANYNPU_FLOAT32);
-  return is_native(make_op(ANYNPU_OP_MATMUL, halves, {&wide, 1}), context) &&
-         is_native(make_op(ANYNPU_OP_COPY, {&wide, 1}, {halves.data(), 1}), context);
+// On every plugin: a partial product may overflow a half type although the sum does not.
+bool keeps_float32_partials(const Op& op) {
+  return is_half(op.inputs[0].dtype) && op.kind != ANYNPU_OP_ALL_GATHER_MATMUL;
 }
 
 // One call of a fused op. Its rows are cut in chunks; in the scatter and gather forms a chunk takes
 // the same rows of every rank's block.
 class Pipeline {
  public:
-  Pipeline(Engine& engine, const Op& op, const FusedPlan& plan, const Context& context,
+  Pipeline(CollectiveRunner& engine, const Op& op, const FusedPlan& plan, const Context& context,
            anynpu_stream* compute_stream)
       : engine_(engine),
         op_(op),
@@ -72,7 +63,7 @@ class Pipeline {
         w_(op.inputs[1]),
         y_(op.outputs[0]),
         gathers_(op.kind == ANYNPU_OP_ALL_GATHER_MATMUL),
-        dtype_(plan.float32_partials ? ANYNPU_FLOAT32 : x_.dtype),
+        dtype_(keeps_float32_partials(op) ? ANYNPU_FLOAT32 : x_.dtype),
         blocks_(op.kind == ANYNPU_OP_MATMUL_ALL_REDUCE ? 1 : engine.size()),
         rows_(gathers_ ? x_.shape[0] : y_.shape[0]),
         columns_(gathers_ ? x_.shape[1] : y_.shape[1]),
@@ -216,10 +207,17 @@ class Pipeline {
       note(compute(computed, side));
       note(communicate(communicated, context_));
     } catch (...) {
-      synchronize(side);  // before the workspace goes
+      join_after_failure(side);  // before the workspace goes
       throw;
     }
     wait_for(context_, side.stream);
+  }
+
+  void join_after_failure(const Context& side) const {
+    try {
+      wait_for(context_, side.stream);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): both streams' work is being dropped
+    }
   }
 
   // The matmul stays on the caller's thread, which has the team of compute threads.
@@ -243,7 +241,7 @@ class Pipeline {
     note(communication.get());
   }
 
-  Engine& engine_;
+  CollectiveRunner& engine_;
   const Op& op_;
   const Context& context_;
   anynpu_stream* compute_stream_;
@@ -265,27 +263,15 @@ class Pipeline {
 
 }  // namespace
 
-FusedPlan agree_on_fused(const Op& op, bool native, Engine& host, const Context& context) {
-  constexpr uint64_t kNative = 1;
-  constexpr uint64_t kFloat32Partials = 2;
-  constexpr uint64_t kOnHost = 4;
+FusedPlan agree_on_fused(const Op& op, Engine& host, const Context& context) {
+  FusedPlan plan{.on_host = context.plugin->has(ANYNPU_HOST_MEMORY), .chunks = op.chunks};
   Signature mine = signature_of(op);
-  uint64_t offers = (native ? kNative : 0) |
-                    (keeps_float32_partials(op, context) ? kFloat32Partials : 0) |
-                    (context.plugin->has(ANYNPU_HOST_MEMORY) ? kOnHost : 0);
-  uint64_t chunks = op.chunks;
-  const uint64_t free_extent = op.inputs[1].shape[op.kind == ANYNPU_OP_ALL_GATHER_MATMUL ? 1 : 0];
-  mine.notes = {offers, chunks, free_extent};
+  mine.notes = {plan.on_host ? 1U : 0U, static_cast<uint64_t>(op.chunks)};
   for (const Signature& theirs : host.agree(mine, context.on_host())) {
-    offers &= theirs.notes[0];
-    chunks = std::max(chunks, theirs.notes[1]);
-    // A device's fused op tiles its communication by the whole shape.
-    if (theirs.notes[2] != free_extent) offers &= ~kNative;
+    plan.on_host = plan.on_host && theirs.notes[0] != 0;
+    plan.chunks = std::max(plan.chunks, static_cast<int>(theirs.notes[1]));
   }
-  return {.native = (offers & kNative) != 0,
-          .float32_partials = (offers & kFloat32Partials) != 0,
-          .on_host = (offers & kOnHost) != 0,
-          .chunks = static_cast<int>(chunks)};
+  return plan;
 }
 
 Route FusedComposer::run(const Op& op, const FusedPlan& plan, const Context& context) {

@@ -7,26 +7,24 @@
 
 namespace anynpu::group {
 
-// How all ranks run one fused op.
+// How all ranks compose one fused op.
 struct FusedPlan {
-  bool native = false;
-  bool float32_partials = false;
   bool on_host = false;
   int chunks = 0;
 };
 
 // Checks that all ranks ask for the same op, and settles on what all of them can do. `host` is the
 // ranks' engine on host memory.
-FusedPlan agree_on_fused(const Op& op, bool native, Engine& host, const Context& context);
+FusedPlan agree_on_fused(const Op& op, Engine& host, const Context& context);
 
 class FusedComposer {
  public:
-  explicit FusedComposer(Engine& engine) : engine_(engine) {}
+  explicit FusedComposer(CollectiveRunner& engine) : engine_(engine) {}
 
   Route run(const Op& op, const FusedPlan& plan, const Context& context);
 
  private:
-  Engine& engine_;
+  CollectiveRunner& engine_;
   // For the matmuls, so that the communicator stays on the caller's stream.
   std::optional<Stream> compute_stream_;
 };

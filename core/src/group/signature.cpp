@@ -113,9 +113,10 @@ std::string describe(const Signature& signature, const Place& place) {
   if (call.family == Family::kFused) {
     const auto kind = static_cast<anynpu_op_kind>(call.kind);
     const bool gathers = kind == ANYNPU_OP_ALL_GATHER_MATMUL;
-    return std::format("{}({}, M={}, {}={}{}{})", name_of(kind), name_of(call.dtype), call.sizes[0],
+    return std::format("{}({}, M={}, {}={}{}{}{})", name_of(kind), name_of(call.dtype), call.sizes[0],
                        gathers ? 'K' : 'N', call.sizes[1], gathers ? "" : ", ",
-                       gathers ? "" : name_of(call.reduce));
+                       gathers ? "" : name_of(call.reduce),
+                       call.chunks != 0 ? std::format(", chunks={}", call.chunks) : "");
   }
   const bool sends = call.family == Family::kSend;
   return std::format(

@@ -24,6 +24,7 @@ struct Signature {
     anynpu_reduce_op reduce = ANYNPU_SUM;
     int64_t root = 0;                // or a message's peer
     std::array<int64_t, 2> sizes{};  // elements; a fused op's rows and columns; a message's tag
+    int64_t chunks = 0;              // of a fused op whose ranks do not wait for each other
     uint64_t splits = 0;             // a hash of the parts' lengths, if they differ
     uint64_t detail = 0;             // a hash of the collective's detail, or an offer's key
     bool operator==(const Common&) const = default;

@@ -50,7 +50,7 @@ Route StagedEngine::run(const Collective& c, const Context& context) {
 }
 
 Route StagedEngine::run(const Op& op, const Context& context) {
-  return fused_.run(op, agree_on_fused(op, false, *host_, context), context);
+  return fused_.run(op, agree_on_fused(op, *host_, context), context);
 }
 
 Route StagedEngine::post(const Message& message, const Context& context, MessageDone done) {

@@ -25,6 +25,7 @@ class StagedEngine final : public Engine {
   }
   void abort(const std::string& reason) noexcept override { host_->abort(reason); }
   void check_health() override { host_->check_health(); }
+  std::vector<anynpu_peer_state> peer_states() override { return host_->peer_states(); }
 
  private:
   std::shared_ptr<Engine> host_;

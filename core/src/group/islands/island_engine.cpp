@@ -22,7 +22,7 @@ struct AnySource {
 
 }  // namespace
 
-IslandEngine::IslandEngine(Place place, Layout layout, std::shared_ptr<PluginEngine> local,
+IslandEngine::IslandEngine(Place place, Layout layout, std::shared_ptr<HostEngine> local,
                            std::shared_ptr<Transport> transport)
     : Engine(std::move(place)),
       layout_(std::move(layout)),
@@ -57,7 +57,7 @@ Route IslandEngine::run(const Collective& collective, const Context& context) {
 }
 
 Route IslandEngine::run(const Op& op, const Context& context) {
-  return fused_.run(op, agree_on_fused(op, false, *this, context), context);
+  return fused_.run(op, agree_on_fused(op, *this, context), context);
 }
 
 bool IslandEngine::offer(uint64_t key, const Context& context) {
@@ -102,7 +102,7 @@ Route IslandEngine::post(const Message& message, const Context& context, Message
 void IslandEngine::post_locally(Message message, const Context& context, MessageDone done,
                                 Claim claim) {
   if (message.peer != ANYNPU_ANY_SOURCE) message.peer = layout_.seat_of(message.peer);
-  local_->post_natively(
+  local_->post(
       message, context,
       [this, done = std::move(done)](int seat, const std::exception_ptr& error) {
         done(seat >= 0 ? layout_.mates()[seat] : seat, error);
@@ -155,6 +155,14 @@ void IslandEngine::check_health() {
   }
 }
 
-std::vector<int> IslandEngine::departed_ranks() { return link_.departed_ranks(); }
+// Shared memory still tells of this host's ranks once the link has ended.
+std::vector<anynpu_peer_state> IslandEngine::peer_states() {
+  const auto local = local_->peer_states();
+  std::vector<anynpu_peer_state> states(size());
+  for (int peer = 0; peer < size(); ++peer) {
+    states[peer] = layout_.is_mate(peer) ? local[layout_.seat_of(peer)] : link_.state_of(peer);
+  }
+  return states;
+}
 
 }  // namespace anynpu::group

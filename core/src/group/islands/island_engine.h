@@ -7,14 +7,14 @@
 #include "group/fused.h"
 #include "group/islands/mail.h"
 #include "group/islands/meeting.h"
-#include "group/plugin_engine.h"
+#include "group/host_engine.h"
 
 namespace anynpu::group {
 
 class IslandEngine final : public Engine {
  public:
   // `local` joins the ranks of this rank's island.
-  IslandEngine(Place place, Layout layout, std::shared_ptr<PluginEngine> local,
+  IslandEngine(Place place, Layout layout, std::shared_ptr<HostEngine> local,
                std::shared_ptr<Transport> transport);
   ~IslandEngine() override;
 
@@ -28,7 +28,7 @@ class IslandEngine final : public Engine {
 
   void abort(const std::string& reason) noexcept override;
   void check_health() override;
-  std::vector<int> departed_ranks() override;
+  std::vector<anynpu_peer_state> peer_states() override;
 
  private:
   template <typename Body>
@@ -42,7 +42,7 @@ class IslandEngine final : public Engine {
   Mail mail_;
   FusedComposer fused_{*this};
   std::atomic<size_t> local_messages_ = 0;
-  std::shared_ptr<PluginEngine> local_;  // last, because its messages' callbacks use the rest
+  std::shared_ptr<HostEngine> local_;  // last, because its messages' callbacks use the rest
 };
 
 }  // namespace anynpu::group

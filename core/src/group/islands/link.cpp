@@ -11,7 +11,6 @@ namespace {
 constexpr Milliseconds kRollCallTime{400};
 constexpr Milliseconds kLingerAfterFailure{500};
 constexpr Milliseconds kLingerWhenLeaving{2000};
-constexpr std::string_view kVanished = "has exited, was killed or was cut off";
 
 // Followed by the failure's text.
 struct FarewellHead {
@@ -27,7 +26,7 @@ bool is_shared(anynpu_status status) {
 }  // namespace
 
 Link::Link(const Place& place, std::shared_ptr<Transport> transport)
-    : place_(place), transport_(std::move(transport)) {}
+    : place_(place), transport_(std::move(transport)), states_(place.size()) {}
 
 void Link::start_watching(Observer observer) {
   observer_ = std::move(observer);
@@ -149,18 +148,21 @@ void Link::break_with(const Error& error, bool is_leaving) {
 std::optional<Link::Departure> Link::departure_of(int peer) {
   const auto words = peer != place_.rank ? transport_->farewell_of(peer) : std::nullopt;
   if (!words) return std::nullopt;
-  if (words->empty()) return Departure{gone(peer, kVanished), false, 0};
+  if (words->empty()) return Departure{note_departure(peer, ANYNPU_PEER_LOST), false, 0};
   FarewellHead head{};
   std::memcpy(&head, words->data(), sizeof(head));
   if (head.status == ANYNPU_OK)
-    return Departure{gone(peer, "has left the group"), true, head.calls};
+    return Departure{note_departure(peer, ANYNPU_PEER_LEFT), true, head.calls};
   const Error failure(static_cast<anynpu_status>(head.status), words->substr(sizeof(head)));
+  states_[peer] = ANYNPU_PEER_BROKEN;
   break_with(failure, false);
   return Departure{failure, false, 0};
 }
 
-Error Link::gone(int peer, std::string_view how) const {
-  return {ANYNPU_PEER_FAILED, std::format("rank {} {}", place_.labels[peer], how)};
+Error Link::note_departure(int peer, anynpu_peer_state state) {
+  // Once this link has closed its own connections, every peer looks lost.
+  if (!broken_) states_[peer] = state;
+  return departure_error(place_.labels[peer], state);
 }
 
 void Link::adopt_failures() {
@@ -172,7 +174,7 @@ Error Link::loss_of(int peer, std::string_view symptom) {
   if (broken_) return {failure_->status(), failure_->what()};
   if (departure) return departure->error;
   log(ANYNPU_LOG_DEBUG, symptom);
-  return gone(peer, kVanished);
+  return note_departure(peer, ANYNPU_PEER_LOST);
 }
 
 void Link::watch() {
@@ -195,10 +197,7 @@ void Link::watch() {
 
 void Link::tick() {
   std::vector<std::optional<Departure>> departures(place_.size());
-  for (int peer = 0; peer < place_.size(); ++peer) {
-    departures[peer] = departure_of(peer);
-    if (departures[peer]) departed_.add(peer);
-  }
+  for (int peer = 0; peer < place_.size(); ++peer) departures[peer] = departure_of(peer);
   {
     const std::lock_guard lock(mutex_);
     for (Transfer* transfer : awaited_) {

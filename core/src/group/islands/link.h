@@ -71,14 +71,14 @@ class Link {
   void check() const;
   [[nodiscard]] bool is_broken() const { return broken_; }
   std::optional<Departure> departure_of(int peer);
-  // As of the latest tick.
-  [[nodiscard]] std::vector<int> departed_ranks() const { return departed_.list(); }
+  // As of the latest tick, or of the failure that ended the ticks.
+  [[nodiscard]] anynpu_peer_state state_of(int peer) const { return states_[peer]; }
   // Why the peer can't be reached.
   Error loss_of(int peer, std::string_view symptom);
 
  private:
   void break_with(const Error& error, bool is_leaving);
-  [[nodiscard]] Error gone(int peer, std::string_view how) const;
+  Error note_departure(int peer, anynpu_peer_state state);
   void adopt_failures();
   void watch();
   void tick();
@@ -95,7 +95,7 @@ class Link {
   bool is_leaving_ = false;
   bool is_exiting_ = false;
   std::atomic<bool> closed_ = false;
-  SharedRanks departed_;
+  std::vector<std::atomic<anynpu_peer_state>> states_;
   std::vector<Transfer*> awaited_;
 
   enum class Stage : uint8_t { kIdle, kMeeting, kMoving };

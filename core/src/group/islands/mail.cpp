@@ -20,8 +20,6 @@ std::span<std::byte> bytes_of(const Message& message) {
           message.buffer.count * size_of(message.dtype)};
 }
 
-std::string with_tag(int64_t tag) { return tag == 0 ? "" : std::format(" with tag {}", tag); }
-
 }  // namespace
 
 Mail::Mail(const Place& place, const Layout& layout, Link& link)
@@ -151,13 +149,8 @@ void Mail::match(uint64_t id, Peer& peer, const Frame& frame, std::span<const st
     ++peer.letters;
   }
   const auto buffer = bytes_of(message);
-  if (frame.bytes > buffer.size() || frame.dtype != message.dtype) {
-    fail(ANYNPU_MISMATCH,
-         "the ranks disagree: rank {} sent {}[{}]{}; rank {} asked to receive {}[{}]{}",
-         place_.labels[peer.rank], name_of(frame.dtype), frame.bytes / size_of(frame.dtype),
-         with_tag(frame.tag), place_.labels[place_.rank], name_of(message.dtype),
-         message.buffer.count, frame.bytes > buffer.size() ? ", which is too small" : "");
-  }
+  check_fits(frame.dtype, frame.bytes, message, place_.labels[peer.rank],
+             place_.labels[place_.rank]);
   if (frame.kind == Frame::Kind::kMessage) {
     std::ranges::copy(data, buffer.begin());
     finish(id);
@@ -229,12 +222,7 @@ void Mail::audit() {
   for (const auto& [id, letter] : letters_) {
     // An any-source receive times out inside the island.
     if (now < letter.deadline || letter.claim) continue;
-    const Message& message = letter.message;
-    link_.fail({ANYNPU_TIMEOUT,
-                std::format("rank {} timed out after {} ms waiting for rank {} to {} a message{}",
-                            place_.labels[place_.rank], letter.timeout.count(),
-                            place_.labels[message.peer], message.is_send != 0 ? "receive" : "send",
-                            with_tag(message.tag))});
+    link_.fail(message_timeout(letter.message, letter.timeout, place_));
     return;
   }
 }

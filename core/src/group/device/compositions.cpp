@@ -5,7 +5,7 @@
 
 #include "anynpu/ops.h"
 #include "anynpu/workspace.h"
-#include "group/plugin_engine.h"
+#include "group/device/call_launcher.h"
 
 namespace anynpu::group {
 namespace {
@@ -48,13 +48,17 @@ anynpu_dtype summed_as(const Collective& c, int size) {
 
 }  // namespace
 
-Route PluginEngine::compose(const Collective& c, const Context& context) {
+Route CallLauncher::run(const Collective& c, const Context& context) {
+  if (plugin_.has(ANYNPU_ANY_LAYOUT) && supports(c)) {
+    launch(c, context);
+    return Route::kNative;
+  }
   if (c.kind == ANYNPU_BARRIER) return barrier(context);
   if (!is_pairwise(c.kind) && total_count(common_parts(c, place())) == 0) return Route::kNative;
   return reduces(c.kind) ? reduce(c, context) : move(c, context);
 }
 
-void PluginEngine::launch_packed(const Collective& c, const Context& context) {
+void CallLauncher::launch_packed(const Collective& c, const Context& context) {
   const auto needs_packing = [&](std::span<const Span> parts) {
     return !plugin_.has(ANYNPU_ANY_LAYOUT) && !parts.empty() && !lie_back_to_back(parts, c.dtype);
   };
@@ -70,7 +74,7 @@ void PluginEngine::launch_packed(const Collective& c, const Context& context) {
   copy_parts(outputs, packed.recv, c.dtype, context);
 }
 
-Route PluginEngine::barrier(const Context& context) {
+Route CallLauncher::barrier(const Context& context) {
   const Collective barrier{.kind = ANYNPU_BARRIER, .dtype = ANYNPU_UINT8};
   if (supports(barrier)) {
     launch(barrier, context);
@@ -80,38 +84,20 @@ Route PluginEngine::barrier(const Context& context) {
   const Span zero{workspace.allocate(sizeof(float)), 1};
   const Collective sum{
       .kind = ANYNPU_ALL_REDUCE, .dtype = ANYNPU_FLOAT32, .send = &zero, .recv = &zero};
-  if (!supports(sum)) return staged().run(barrier, context);
+  if (!supports(sum)) return staged(context).run(barrier, context);
   set_bytes(context, zero.data, 0, sizeof(float));
   launch(sum, context);
   return Route::kComposed;
 }
 
-Route PluginEngine::move(const Collective& c, const Context& context) {
+Route CallLauncher::move(const Collective& c, const Context& context) {
   const Rewritten in_bytes = Rewritten(c, place()).in_bytes();
   const Collective bytes = in_bytes.collective();
-  const auto try_native = [&] {
-    if (!supports(bytes) && !supports(c)) return false;
+  if (supports(c) || supports(bytes)) {
     launch_packed(supports(c) ? c : bytes, context);
-    return true;
-  };
-  const bool only_root_knows_lengths = c.kind == ANYNPU_GATHER || c.kind == ANYNPU_SCATTER;
-  if (!only_root_knows_lengths && try_native()) return Route::kNative;
-
-  Signature mine = signature_of(c, place());
-  const Span* own = c.kind == ANYNPU_SCATTER ? c.recv : c.send;
-  mine.notes = {message_balance_, only_root_knows_lengths ? own->count : 0};
-  Engine& host = staged().host();
-  const auto all = host.agree(mine, context.on_host());
-  host.check_lengths(c, all, context.on_host());
-  uint64_t unmatched = 0;
-  bool even = true;
-  for (const Signature& theirs : all) {
-    unmatched += theirs.notes[0];
-    even = even && theirs.notes[1] == mine.notes[1];
+    return Route::kNative;
   }
-  if (only_root_knows_lengths && even && (own->count == 0 || try_native())) return Route::kNative;
-  // Transfers match in order, so ours would pair with a message that a user has left waiting.
-  if (plugin_.comm.transfer == nullptr || unmatched != 0) return staged().run(c, context);
+  if (plugin_.comm.transfer == nullptr) return staged(context).run(c, context);
 
   std::vector<Message> messages;
   for (int peer = 0; peer < size(); ++peer) {
@@ -125,11 +111,12 @@ Route PluginEngine::move(const Collective& c, const Context& context) {
       messages.push_back({.is_send = 1, .peer = peer, .dtype = c.dtype, .buffer = *out});
     if (in != nullptr) messages.push_back({.peer = peer, .dtype = c.dtype, .buffer = *in});
   }
-  launch_transfer(messages, context);
+  communicator_->transfer(call_, messages, context);
+  is_call_tracked_ = true;
   return Route::kComposed;
 }
 
-Route PluginEngine::reduce(const Collective& c, const Context& context) {
+Route CallLauncher::reduce(const Collective& c, const Context& context) {
   if (supports(c)) {
     launch_packed(c, context);
     return Route::kNative;
@@ -150,7 +137,7 @@ Route PluginEngine::reduce(const Collective& c, const Context& context) {
   const bool by_sum = scales && !is_integral(c.dtype) && supports(sum, false) && supports(sum);
   std::vector<double> factors;
   if (c.reduce == ANYNPU_PREMUL_SUM && !by_sum) {
-    factors = staged().host().all_gather<double>({&c.factor, 1}, context.on_host());
+    factors = staged(context).host().all_gather<double>({&c.factor, 1}, context.on_host());
   }
 
   const Rewritten whole(c, place());
@@ -166,7 +153,7 @@ Route PluginEngine::reduce(const Collective& c, const Context& context) {
   return route;
 }
 
-Route PluginEngine::reduce_by_sum(Rewritten piece, const Context& context) {
+Route CallLauncher::reduce_by_sum(Rewritten piece, const Context& context) {
   const Collective asked = piece.head;
   const anynpu_dtype wide = summed_as(asked, size());
   const bool premultiplies = asked.reduce == ANYNPU_PREMUL_SUM;
@@ -200,7 +187,7 @@ Route PluginEngine::reduce_by_sum(Rewritten piece, const Context& context) {
 }
 
 // Brings every rank's share to the ranks that need it, and folds them there in rank order.
-Route PluginEngine::reduce_by_moving(const Rewritten& piece, std::span<const double> factors,
+Route CallLauncher::reduce_by_moving(const Rewritten& piece, std::span<const double> factors,
                                      const Context& context) {
   const anynpu_dtype dtype = piece.head.dtype;
   const bool scatters = piece.head.kind == ANYNPU_REDUCE_SCATTER;
