@@ -81,12 +81,19 @@ std::optional<cnclReduceOp_t> op_for(const anynpu_comm& comm, anynpu_dtype dtype
   return std::nullopt;
 }
 
+// CNCL names these types, but Cambricon's own PyTorch backend reduces none of them, and a refusal
+// would break the group.
+bool is_only_moved(anynpu_dtype dtype) {
+  return dtype == ANYNPU_INT16 || dtype == ANYNPU_UINT16 || dtype == ANYNPU_UINT32 ||
+         dtype == ANYNPU_UINT64;
+}
+
 bool supports(anynpu_comm* comm, anynpu_collective_kind kind, anynpu_dtype dtype,
               anynpu_reduce_op reduce, int32_t uneven) {
   if (uneven != 0 || !type_for(*comm, dtype)) return false;
   if (kind == ANYNPU_BROADCAST || kind == ANYNPU_ALL_GATHER) return true;
   return (kind == ANYNPU_ALL_REDUCE || kind == ANYNPU_REDUCE || kind == ANYNPU_REDUCE_SCATTER) &&
-         op_for(*comm, dtype, reduce);
+         !is_only_moved(dtype) && op_for(*comm, dtype, reduce);
 }
 
 void enqueue(const anynpu_comm& comm, const Collective& collective, cnclComm_t handle,

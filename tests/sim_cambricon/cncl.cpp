@@ -90,6 +90,15 @@ Type type_of(int code) {
   return type;
 }
 
+// No public caller reduces the other integers.
+Type reducible_type_of(int code) {
+  const Type type = type_of(code);
+  require(type != Type::kInt16 && type != Type::kUInt16 && type != Type::kUInt32 &&
+              type != Type::kUInt64,
+          "no reduction in this type", Fault::kUnsupported);
+  return type;
+}
+
 sim::Reduce op_of(int code) {
   using enum sim::Reduce;
   require(code >= 0 && code < 4, "unknown reduce op");
@@ -239,14 +248,14 @@ int cnclBroadcast(const void* send, void* recv, size_t count, int type, int root
 int cnclAllReduce(const void* send, void* recv, size_t count, int type, int op, void* comm,
                   void* queue) {
   return collective(__func__, count, comm, queue, [&](auto& communicator, auto& stream) {
-    communicator.all_reduce(send, recv, count, type_of(type), op_of(op), stream);
+    communicator.all_reduce(send, recv, count, reducible_type_of(type), op_of(op), stream);
   });
 }
 
 int cnclReduce(const void* send, void* recv, size_t count, int type, int op, int root, void* comm,
                void* queue) {
   return collective(__func__, count, comm, queue, [&](auto& communicator, auto& stream) {
-    communicator.reduce(send, recv, count, type_of(type), op_of(op), root, stream);
+    communicator.reduce(send, recv, count, reducible_type_of(type), op_of(op), root, stream);
   });
 }
 
@@ -259,7 +268,7 @@ int cnclAllGather(const void* send, void* recv, size_t count, int type, void* co
 int cnclReduceScatter(const void* send, void* recv, size_t count, int type, int op, void* comm,
                       void* queue) {
   return collective(__func__, count, comm, queue, [&](auto& communicator, auto& stream) {
-    communicator.reduce_scatter(send, recv, count, type_of(type), op_of(op), stream);
+    communicator.reduce_scatter(send, recv, count, reducible_type_of(type), op_of(op), stream);
   });
 }
 
