@@ -42,18 +42,9 @@ Route matmul(const Tensor& x, const Tensor& w, const Tensor* bias, const Tensor&
                   context);
 }
 
-bool keeps_float32_partials(const Op& op, const Context& context) {
-  const Tensor& x = op.inputs[0];
-  if (!is_half(x.dtype) || op.kind == ANYNPU_OP_ALL_GATHER_MATMUL) return false;
-  if (context.plugin->has(ANYNPU_HOST_MEMORY)) return true;
-  // Typical shapes: the real ones may be empty, or in a layout that needs a copy first.
-  const auto square = [](anynpu_dtype dtype) {
-    return contiguous_tensor(nullptr, dtype, {64, 64});
-  };
-  const std::array halves{square(x.dtype), square(x.dtype)};
-  const Tensor wide = square(ANYNPU_FLOAT32);
-  return is_native(make_op(ANYNPU_OP_MATMUL, halves, {&wide, 1}), context) &&
-         is_native(make_op(ANYNPU_OP_COPY, {&wide, 1}, {halves.data(), 1}), context);
+// On every plugin: a partial product may overflow a half type although the sum does not.
+bool keeps_float32_partials(const Op& op, const Context& /*context*/) {
+  return is_half(op.inputs[0].dtype) && op.kind != ANYNPU_OP_ALL_GATHER_MATMUL;
 }
 
 // One call of a fused op. Its rows are cut in chunks; in the scatter and gather forms a chunk takes
