@@ -21,6 +21,9 @@ class Composer {
     if (element_count(op.outputs[0]) == 0 || native(op)) return true;
     switch (op.kind) {
       case ANYNPU_OP_COPY:
+        if (op.inputs[0].dtype != op.outputs[0].dtype) {
+          return attempt(&Composer::convert_packed, op);
+        }
         return copy_as_bytes(op.inputs[0], op.outputs[0]);
       case ANYNPU_OP_FILL:
         return fill_from_bytes(op);
@@ -81,8 +84,16 @@ class Composer {
     return native(op) || attempt(&Composer::with_packed_inputs, op);
   }
 
+  // For a device that converts only contiguous tensors.
+  bool convert_packed(const Op& op) {
+    Tensor from = op.inputs[0];
+    const Tensor& to = op.outputs[0];
+    const Tensor packed = is_contiguous(to) ? to : temporary(to.dtype, shape_of(to));
+    return pack(from, from.dtype) && native(make_op(op.kind, {&from, 1}, {&packed, 1})) &&
+           (is_contiguous(to) || copy(packed, to));
+  }
+
   bool copy_as_bytes(Tensor from, Tensor to) {
-    if (from.dtype != to.dtype) return false;
     if (is_contiguous(from) && is_contiguous(to)) {
       if (!trial_) {
         copy_bytes(context_, to.data, from.data, extent_bytes(to), ANYNPU_DEVICE_TO_DEVICE);
@@ -167,9 +178,11 @@ class Composer {
     if (attempt(&Composer::with_packed_inputs, op)) return true;
     if (x.dims == 3) return attempt(&Composer::matmul_each, op);
     if (plain) return is_half(x.dtype) && attempt(&Composer::matmul_widened, op);
-    // A device that can't convert dtypes has to round a half product before it adds the bias.
-    return attempt(&Composer::matmul_then_add<true>, op) ||
-           attempt(&Composer::matmul_then_add<false>, op);
+    if (attempt(&Composer::matmul_then_add<true>, op)) return true;
+    // A device that can't convert dtypes has to round a half product before it adds the bias. It
+    // must not do so before alpha, which may bring an overflowing product back into range.
+    const bool scales = op.scalar_count != 0 && op.scalars[0] != 1;
+    return !scales && attempt(&Composer::matmul_then_add<false>, op);
   }
 
   bool matmul_each(const Op& op) {
@@ -203,7 +216,9 @@ class Composer {
     const anynpu_dtype dtype = kWide && is_half(output.dtype) ? ANYNPU_FLOAT32 : output.dtype;
     std::vector terms{temporary(dtype, shape_of(output))};
     if (!run(make_op(op.kind, inputs_of(op).first(2), terms))) return false;
-    if (const Tensor* bias = bias_of(op)) {
+    // With beta 0 the bias is not read, even where it is NaN.
+    const bool ignores_bias = op.scalar_count != 0 && op.scalars[1] == 0;
+    if (const Tensor* bias = bias_of(op); bias != nullptr && !ignores_bias) {
       Tensor term = *bias;
       if (term.dtype != dtype && !pack(term, dtype)) return false;
       terms.push_back(broadcast_to(term, shape_of(output)));
