@@ -52,6 +52,8 @@ void Device::make_current() {
     call_acl(acl.aclrtSetCurrentContext, context_);
   }
   if (!is_configured_ && cann().deterministic) {
+    // CANN 8 reads the context's switch, and CANN 9 mostly the process's.
+    if (acl.aclrtSetSysParamOpt) call_acl(acl.aclrtSetSysParamOpt, ACL_OPT_DETERMINISTIC, 1);
     call_acl(acl.aclrtCtxSetSysParamOpt, ACL_OPT_DETERMINISTIC, 1);
   }
   is_configured_ = true;

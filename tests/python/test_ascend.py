@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,6 +107,13 @@ def _graph_route():
     return taken
 
 
+def is_on(getter):
+    """Reads the deterministic switch of the process, or of the current context."""
+    value = np.full(1, -1, np.int64)
+    assert getattr(Cann(), getter)(0, value) == 0
+    return value[0] == 1
+
+
 def _settings_made(rank, size, beside_owner):
     import anynpu
 
@@ -123,11 +131,12 @@ def _settings_made(rank, size, beside_owner):
     calls = simulator.calls()
     assert calls["aclrtSetDevice"] == 2 + beside_owner  # one reference for each device
     assert not any("Finalize" in name or "Reset" in name for name in calls)
-    return {"aclrtCtxSetSysParamOpt", "HcclSetConfig", "aclrtSetStreamFailureMode"} & set(calls)
+    switches = {name for name in ("aclrtGetSysParamOpt", "aclrtCtxGetSysParamOpt") if is_on(name)}
+    return switches | {"HcclSetConfig", "aclrtSetStreamFailureMode"} & set(calls)
 
 
 def test_settings_of_the_whole_process_belong_to_whoever_started_acl(tmp_path):
-    assert len(run_alone(_settings_made, False, env=cann_env())) == 3
+    assert len(run_alone(_settings_made, False, env=cann_env())) == 4
     assert run_alone(_settings_made, True, env=cann_env()) == set()
     env = config_env(tmp_path, deterministic=False, ge_library=BUILD / "sim" / "libanynpu_ge.so")
     assert run_alone(_settings_made, False, env=env) == {"aclrtSetStreamFailureMode"}
@@ -260,6 +269,29 @@ ON_950 = SINCE_A2 | ALL_REDUCE | {"gather, second group", "float64 sum"}
 )
 def test_native_routes(chip, version, expected):
     assert run_ranks(_native, 2, env=cann_env(chip, version), device=True) == [expected] * 2
+
+
+def _extreme_values(rank, size):
+    import anynpu
+
+    def ones(value):
+        return torch.full((1, 1), value, dtype=torch.float16, device="npu")
+
+    for alpha, x in ((1e5, 0.5), (2**-24, 4096)):
+        result = ones(0).addmm(ones(x), ones(x), alpha=alpha, beta=0).item()
+        assert result == torch.tensor(alpha * x * x).half().item()
+
+    weight = ones(256 if rank == 0 else -255)
+    y = anynpu.matmul_all_reduce(ones(512), weight, reduce_op="avg")
+    assert y.item() == 512 * (256 - 255) / 2
+
+    for dtype in (torch.float32, torch.complex128):
+        assert not torch.zeros(1000, dtype=dtype, device="npu").cpu().any()
+    assert "aclrtMemsetAsync" not in simulator.calls()
+
+
+def test_float16_is_rounded_once_and_zeros_are_made_on_the_card():
+    run_ranks(_extreme_values, 2, env=cann_env(), device=True)
 
 
 def _fused_all_reduce(rank, size):
@@ -404,7 +436,7 @@ def _each_call(rank, size):
         dist.broadcast_object_list(agreed, device="cpu")
         for name in sorted(agreed[0] - tried):
             fails_with_code(name, lambda action=action: in_new_group(action))
-            for kind in ["aclTensor", "aclScalar", "aclOpExecutor", "communicator"]:
+            for kind in ["aclTensor", "aclScalar", "aclIntArray", "aclOpExecutor", "communicator"]:
                 assert simulator.live().get(kind, 0) == live.get(kind, 0), (name, kind)
         tried |= agreed[0]
     return tried

@@ -165,6 +165,14 @@ def float32_is_lowered_unless_kept(cann):
         assert cann.peek(out, np.float32) == (value[0] if cube == 0 else 1)
 
 
+def a_float16_factor_is_rounded(cann):
+    out = cann.upload(np.float16([0.5]))
+    x = cann.tensor(HALF, 1, data=out)
+    cann.run("Muls", x, cann.aclCreateScalar(np.float32([1e5]), FLOAT), x)
+    assert cann.wait() == 0
+    assert cann.peek(out, np.float16) == np.inf
+
+
 def bias_counts_on_every_rank(cann):
     comms = cann.comms(2)
     for rank in range(2):
@@ -226,6 +234,7 @@ def ranks_must_agree(cann):
         memory_and_streams,
         descriptors_and_executors,
         float32_is_lowered_unless_kept,
+        a_float16_factor_is_rounded,
         bias_counts_on_every_rank,
         ranks_must_agree,
     ],

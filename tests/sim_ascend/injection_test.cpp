@@ -12,15 +12,12 @@ using ::testing::HasSubstr;
 constexpr int kCode = 424242;
 
 // What stays behind when its own release fails.
-const std::map<std::string, std::string> kReleases{{"aclrtFree", "device_memory"},
-                                                   {"aclrtFreeHost", "pinned_memory"},
-                                                   {"aclrtDestroyStream", "stream"},
-                                                   {"aclrtDestroyEvent", "event"},
-                                                   {"aclDestroyTensor", "aclTensor"},
-                                                   {"aclDestroyScalar", "aclScalar"},
-                                                   {"HcclCommDestroy", "communicator"},
-                                                   {"RemoveGraph", "GE graph"},
-                                                   {"aclDestroyAclOpExecutor", "aclOpExecutor"}};
+const std::map<std::string, std::string> kReleases{
+    {"aclrtFree", "device_memory"},        {"aclrtFreeHost", "pinned_memory"},
+    {"aclrtDestroyStream", "stream"},      {"aclrtDestroyEvent", "event"},
+    {"aclDestroyTensor", "aclTensor"},     {"aclDestroyScalar", "aclScalar"},
+    {"aclDestroyIntArray", "aclIntArray"}, {"HcclCommDestroy", "communicator"},
+    {"RemoveGraph", "GE graph"},           {"aclDestroyAclOpExecutor", "aclOpExecutor"}};
 
 // Returns the errors and warnings.
 std::string play(const std::function<void(Rig&)>& scenario) {

@@ -69,10 +69,21 @@ Scalar Scalar::of(anynpu_dtype dtype, const void* value) {
   return scalar;
 }
 
+Tensor as_type(Tensor tensor, anynpu_dtype dtype) {
+  tensor.dtype = dtype;
+  return tensor;
+}
+
 Tensor workspace_tensor(const anynpu_call& call, anynpu_dtype dtype,
                         std::span<const int64_t> shape) {
   Tensor tensor = contiguous_tensor(nullptr, dtype, shape);
   tensor.data = support::workspace(call, extent_bytes(tensor));
+  return tensor;
+}
+
+Tensor constant(const anynpu_call& call, anynpu_dtype dtype, Scalar value) {
+  const Tensor tensor = workspace_tensor(call, dtype, {});
+  run_operator(ACLNN(InplaceFillScalar), call, tensor, value);
   return tensor;
 }
 
@@ -107,6 +118,12 @@ aclScalar* Descriptors::argument(Scalar scalar) {
   return scalars_.emplace_back(descriptor);
 }
 
+aclIntArray* Descriptors::argument(Axis axis) {
+  aclIntArray* descriptor = cann().nnopbase.aclCreateIntArray(&axis.index, 1);
+  if (descriptor == nullptr) throw null_error("aclCreateIntArray");
+  return axes_.emplace_back(descriptor);
+}
+
 void Descriptors::release() {
   Cleanup cleanup;
   for (const aclTensor* tensor : std::exchange(tensors_, {})) {
@@ -114,6 +131,9 @@ void Descriptors::release() {
   }
   for (const aclScalar* scalar : std::exchange(scalars_, {})) {
     cleanup.run([&] { call_acl(cann().nnopbase.aclDestroyScalar, scalar); });
+  }
+  for (const aclIntArray* axis : std::exchange(axes_, {})) {
+    cleanup.run([&] { call_acl(cann().nnopbase.aclDestroyIntArray, axis); });
   }
   cleanup.finish();
 }

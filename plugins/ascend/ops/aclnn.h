@@ -26,8 +26,18 @@ struct Scalar {
   uint64_t bits;
 };
 
+// The dim along which an operator reduces.
+struct Axis {
+  int64_t index;
+};
+
+Tensor as_type(Tensor tensor, anynpu_dtype dtype);
+
 Tensor workspace_tensor(const anynpu_call& call, anynpu_dtype dtype,
                         std::span<const int64_t> shape);
+
+// One element on the device. Unlike a scalar argument, no operator rounds it or tests it for 1.
+Tensor constant(const anynpu_call& call, anynpu_dtype dtype, Scalar value);
 
 // The descriptors of one operator call.
 class Descriptors {
@@ -42,6 +52,7 @@ class Descriptors {
     return optional != nullptr ? argument(*optional) : nullptr;
   }
   aclScalar* argument(Scalar scalar);
+  aclIntArray* argument(Axis axis);
   template <typename Plain>
     requires std::is_scalar_v<Plain>
   Plain argument(Plain value) {
@@ -54,6 +65,7 @@ class Descriptors {
  private:
   std::vector<aclTensor*> tensors_;
   std::vector<aclScalar*> scalars_;
+  std::vector<aclIntArray*> axes_;
 };
 
 using OperatorLaunch = decltype(Opapi::aclnnAdd);

@@ -29,9 +29,18 @@ bool can_carry(const Tensor& tensor) {
          reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0;
 }
 
-Tensor as_type(Tensor tensor, anynpu_dtype dtype) {
-  tensor.dtype = dtype;
-  return tensor;
+// Whether a fill gives all bytes of a contiguous tensor one value.
+bool is_byte_fill(const Op& op) {
+  const std::span bytes(static_cast<const uint8_t*>(op.value), size_of(op.outputs[0].dtype));
+  return is_contiguous(op.outputs[0]) && std::ranges::count(bytes, bytes[0]) == std::ssize(bytes);
+}
+
+// Not aclrtMemsetAsync: on A2 and A3 that fills host memory and uploads it.
+void fill_bytes(const Tensor& contiguous, uint8_t value, const anynpu_call& call) {
+  const auto count = static_cast<int64_t>(extent_bytes(contiguous));
+  run_operator(ACLNN(InplaceFillScalar), call,
+               contiguous_tensor(contiguous.data, ANYNPU_UINT8, {count}),
+               Scalar::of(ANYNPU_UINT8, &value));
 }
 
 bool is_byte_copy(const Tensor& from, const Tensor& to) {
@@ -53,11 +62,42 @@ anynpu_reduce_op effective_op(anynpu_dtype dtype, anynpu_reduce_op reduce) {
   return reduce == ANYNPU_PRODUCT || reduce == ANYNPU_MIN ? ANYNPU_BAND : reduce;
 }
 
-// y = a (op) b, where b is first multiplied by the coefficient of a sum. aclnn computes in the
-// wider of the inputs' types and rounds once into y's.
-void combine(anynpu_reduce_op reduce, const Tensor& a, const Tensor& b, double coefficient,
-             const Tensor& y, const anynpu_call& call) {
+void add(const Tensor& a, Tensor b, double coefficient, const Tensor& y, const anynpu_call& call) {
   constexpr int64_t kOne = 1;
+  if (is_integral(a.dtype)) {
+    return run_operator(ACLNN(Add), call, a, b, Scalar::of(ANYNPU_INT64, &kOne), y);
+  }
+  // aclnnAdd drops a coefficient that is 1 as a float32.
+  if (a.dtype == ANYNPU_FLOAT64 && coefficient != 1 && static_cast<float>(coefficient) == 1) {
+    const Tensor scaled = workspace_tensor(call, a.dtype, shape_of(b));
+    combine(ANYNPU_PRODUCT, b, constant(call, a.dtype, Scalar::of(coefficient)), scaled, call);
+    b = scaled;
+    coefficient = 1;
+  }
+  run_operator(ACLNN(Add), call, a, b, Scalar::of(coefficient), y);
+}
+
+// By a tensor, because aclnn turns a division by a scalar into a product with its reciprocal.
+void divide(const Tensor& sum, double divisor, const Tensor& y, const anynpu_call& call) {
+  run_operator(ACLNN(Div), call, sum, constant(call, sum.dtype, Scalar::of(divisor)), y);
+}
+
+// The type of the running result. Coefficients never meet a half type, to which aclnn would round
+// them.
+anynpu_dtype accumulator_type(const Op& op) {
+  const anynpu_dtype input = op.inputs[0].dtype;
+  const anynpu_dtype output = op.outputs[0].dtype;
+  if (is_integral(input) || is_selection(op.reduce)) return input;
+  if (input == ANYNPU_FLOAT64 || output == ANYNPU_FLOAT64) return ANYNPU_FLOAT64;
+  const bool rounds_once =
+      op.input_count <= 2 && op.scalar_count == 0 && op.reduce != ANYNPU_AVG && input == output;
+  return rounds_once ? input : ANYNPU_FLOAT32;
+}
+
+}  // namespace
+
+void combine(anynpu_reduce_op reduce, const Tensor& a, const Tensor& b, const Tensor& y,
+             const anynpu_call& call, double coefficient) {
   switch (reduce) {
     case ANYNPU_PRODUCT:
       return run_operator(ACLNN(Mul), call, a, b, y);
@@ -72,31 +112,9 @@ void combine(anynpu_reduce_op reduce, const Tensor& a, const Tensor& b, double c
     case ANYNPU_BXOR:
       return run_operator(ACLNN(BitwiseXorTensor), call, a, b, y);
     default:
-      return run_operator(
-          ACLNN(Add), call, a, b,
-          is_integral(a.dtype) ? Scalar::of(ANYNPU_INT64, &kOne) : Scalar::of(coefficient), y);
+      return add(a, b, coefficient, y, call);
   }
 }
-
-// By a tensor, because aclnn turns a division by a scalar into a product with its reciprocal.
-void divide(const Tensor& sum, double divisor, const Tensor& y, const anynpu_call& call) {
-  const Tensor by = workspace_tensor(call, sum.dtype, {});
-  run_operator(ACLNN(InplaceFillScalar), call, by, Scalar::of(divisor));
-  run_operator(ACLNN(Div), call, sum, by, y);
-}
-
-// The type of the running result.
-anynpu_dtype accumulator_type(const Op& op) {
-  const anynpu_dtype input = op.inputs[0].dtype;
-  const anynpu_dtype output = op.outputs[0].dtype;
-  if (is_integral(input) || is_selection(op.reduce)) return input;
-  if (input == ANYNPU_FLOAT64 || output == ANYNPU_FLOAT64) return ANYNPU_FLOAT64;
-  const bool rounds_once =
-      op.input_count <= 2 && op.scalar_count == 0 && op.reduce != ANYNPU_AVG && input == output;
-  return rounds_once ? input : ANYNPU_FLOAT32;
-}
-
-}  // namespace
 
 bool supports_copy(const Op& op) {
   const Tensor& from = op.inputs[0];
@@ -122,20 +140,20 @@ void run_copy(const Op& op, const anynpu_call& call) {
 }
 
 void clear_tensor(const Tensor& contiguous, const anynpu_call& call) {
-  const size_t bytes = extent_bytes(contiguous);
-  call_acl(cann().acl.aclrtMemsetAsync, contiguous.data, bytes, 0, bytes, call.stream);
+  fill_bytes(contiguous, 0, call);
 }
 
-bool supports_fill(const Op& op) { return can_carry(op.outputs[0]); }
+bool supports_fill(const Op& op) { return can_carry(op.outputs[0]) || is_byte_fill(op); }
 
 void run_fill(const Op& op, const anynpu_call& call) {
+  if (!can_carry(op.outputs[0])) {
+    return fill_bytes(op.outputs[0], *static_cast<const uint8_t*>(op.value), call);
+  }
   Tensor to = as_type(op.outputs[0], carrier(op.outputs[0].dtype).value());
   for (int d = 0; d < to.dims; ++d) {
     if (to.strides[d] == 0) to.shape[d] = 1;  // an output must not overlap itself
   }
-  const Scalar value = Scalar::of(to.dtype, op.value);
-  if (value.bits == 0 && is_contiguous(to)) return clear_tensor(to, call);
-  run_operator(ACLNN(InplaceFillScalar), call, to, value);
+  run_operator(ACLNN(InplaceFillScalar), call, to, Scalar::of(to.dtype, op.value));
 }
 
 bool supports_eltwise(const Op& op) {
@@ -190,7 +208,7 @@ void run_eltwise(const Op& op, const anynpu_call& call) {
   }
   for (size_t i = 1; i < inputs.size(); ++i) {
     const Tensor& target = i + 1 == inputs.size() && !averages ? y : accumulator();
-    combine(effective_op(dtype, op.reduce), result, inputs[i], coefficient(i), target, call);
+    combine(effective_op(dtype, op.reduce), result, inputs[i], target, call, coefficient(i));
     result = target;
   }
   if (averages) {

@@ -10,6 +10,8 @@ namespace {
 
 // Every other math type lowers float32 to HF32 or float16.
 constexpr int8_t kKeepDtype = 0;
+// To HF32, or on the 910 to float16. Either holds every value of that chip's half types.
+constexpr int8_t kLowerInputs = 1;
 
 // The only values that the fused ops accept.
 constexpr int64_t kCommTurn = 0;
@@ -27,8 +29,17 @@ bool all_have_type(const Op& op, anynpu_dtype dtype) {
          std::ranges::all_of(outputs_of(op), has_type);
 }
 
-void scale(const Tensor& x, double factor, const Tensor& y, const anynpu_call& call) {
-  run_operator(ACLNN(Muls), call, x, Scalar::of(factor), y);
+double alpha_of(const Op& op) { return op.scalar_count != 0 ? op.scalars[0] : 1; }
+double beta_of(const Op& op) { return op.scalar_count != 0 ? op.scalars[1] : 1; }
+const Tensor* used_bias(const Op& op) { return beta_of(op) != 0 ? bias_of(op) : nullptr; }
+
+// A transposed matrix stays so, which spares aclnn the transposition.
+Tensor widened(const Tensor& matrix, const anynpu_call& call) {
+  const bool by_columns = !is_contiguous(matrix) && is_contiguous(transposed(matrix));
+  const Tensor source = by_columns ? transposed(matrix) : matrix;
+  const Tensor wide = workspace_tensor(call, ANYNPU_FLOAT32, shape_of(source));
+  copy_tensor(source, wide, call);
+  return by_columns ? transposed(wide) : wide;
 }
 
 int most_ranks(anynpu_op_kind kind) {
@@ -61,31 +72,32 @@ bool claim_fused_ops(const anynpu_comm* comm) {
 
 }  // namespace
 
-// With a float32 output, aclnn would round the product to the inputs' half type first.
+// Core applies any other alpha and beta, in float32. aclnn would round a half product before it
+// scales it, may round the scalars to float16, and takes those below 2^-23 for 0.
 bool supports_matmul(const Op& op) {
   const anynpu_dtype dtype = op.inputs[0].dtype;
   const bool has_type =
       dtype == ANYNPU_FLOAT32 ? cann().chip.float32_matmul : is_half(dtype) && is_arithmetic(dtype);
-  return has_type && all_have_type(op, dtype);
+  return has_type && alpha_of(op) == 1 &&
+         (used_bias(op) == nullptr || (beta_of(op) == 1 && op.outputs[0].dtype == dtype));
 }
 
 void run_matmul(const Op& op, const anynpu_call& call) {
   const Tensor& x = op.inputs[0];
   const Tensor& w = op.inputs[1];
   const Tensor& y = op.outputs[0];
-  const double alpha = op.scalar_count != 0 ? op.scalars[0] : 1.0;
-  const double beta = op.scalar_count != 0 ? op.scalars[1] : 1.0;
-  const Tensor* bias = beta != 0.0 ? bias_of(op) : nullptr;
+  const Tensor* bias = used_bias(op);
 
   if (x.shape[x.dims - 1] == 0) {
     if (bias == nullptr) return clear_tensor(y, call);
-    scale(broadcast_to(*bias, shape_of(y)), beta, y, call);
+    copy_tensor(broadcast_to(*bias, shape_of(y)), y, call);
   } else if (bias != nullptr) {
-    run_operator(ACLNN(Addmm), call, *bias, x, w, Scalar::of(beta), Scalar::of(alpha), y,
-                 kKeepDtype);
-  } else {
+    run_operator(ACLNN(Addmm), call, *bias, x, w, Scalar::of(1.0), Scalar::of(1.0), y, kKeepDtype);
+  } else if (y.dtype == x.dtype) {
     run_operator(ACLNN(Matmul), call, x, w, y, kKeepDtype);
-    if (alpha != 1.0) scale(y, alpha, y, call);
+  } else {
+    // Before CANN 9.1 the product has the inputs' type, whatever the output's.
+    run_operator(ACLNN(Matmul), call, widened(x, call), widened(w, call), y, kLowerInputs);
   }
 }
 
@@ -115,7 +127,7 @@ void run_fused(const Op& op, const anynpu_call& call) {
     }
   });
   if (const Tensor* bias = bias_of(op)) {
-    run_operator(ACLNN(Add), call, y, *bias, Scalar::of(1.0), y);
+    combine(ANYNPU_SUM, y, *bias, y, call);
   }
 }
 

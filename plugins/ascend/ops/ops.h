@@ -23,5 +23,9 @@ void run_mx_matmul(const Op& op, const anynpu_call& call);
 // Steps of the others.
 void copy_tensor(const Tensor& from, const Tensor& to, const anynpu_call& call);
 void clear_tensor(const Tensor& contiguous, const anynpu_call& call);
+// y = a (op) b, with broadcasting. aclnn computes in the wider of the inputs' types and rounds once
+// into y's. Only a sum takes a coefficient, for b, and then a must not have a half type.
+void combine(anynpu_reduce_op reduce, const Tensor& a, const Tensor& b, const Tensor& y,
+             const anynpu_call& call, double coefficient = 1);
 
 }  // namespace anynpu::ascend

@@ -10,9 +10,11 @@
 #include <aclnnop/aclnn_add.h>
 #include <aclnnop/aclnn_addmm.h>
 #include <aclnnop/aclnn_all_gather_matmul.h>
+#include <aclnnop/aclnn_amax.h>
 #include <aclnnop/aclnn_bitwise_and_tensor.h>
 #include <aclnnop/aclnn_bitwise_or_tensor.h>
 #include <aclnnop/aclnn_bitwise_xor_tensor.h>
+#include <aclnnop/aclnn_cast.h>
 #include <aclnnop/aclnn_copy.h>
 #include <aclnnop/aclnn_div.h>
 #include <aclnnop/aclnn_fill_scalar.h>
@@ -26,9 +28,6 @@
 
 #if __has_include(<hccl/hccl_comm.h>)
 #include <hccl/hccl_comm.h>
-#endif
-#if __has_include(<aclnnop/aclnn_dynamic_mx_quant.h>)
-#include <aclnnop/aclnn_dynamic_mx_quant.h>
 #endif
 #if __has_include(<aclnnop/aclnn_quant_matmul_v5.h>)
 #include <aclnnop/aclnn_quant_matmul_v5.h>

@@ -83,6 +83,7 @@ struct aclCANNPackageVersion {
   X(kRequired, aclError(int32_t*), aclrtGetDevice)                                         \
   X(kRequired, aclError(aclrtContext*), aclrtGetCurrentContext)                            \
   X(kRequired, aclError(aclrtContext), aclrtSetCurrentContext)                             \
+  X(kOptional, aclError(aclSysParamOpt, int64_t), aclrtSetSysParamOpt)                     \
   X(kRequired, aclError(aclSysParamOpt, int64_t), aclrtCtxSetSysParamOpt)                  \
   X(kRequired, aclError(int32_t), aclrtSynchronizeDeviceWithTimeout)                       \
   X(kRequired, aclError(aclrtMemAttr, size_t*, size_t*), aclrtGetMemInfo)                  \
@@ -196,6 +197,7 @@ struct HcclSendRecvItem {
 using aclnnStatus = int32_t;
 struct aclTensor;
 struct aclScalar;
+struct aclIntArray;
 struct aclOpExecutor;
 
 #define NNOPBASE_FUNCTIONS(X)                                                             \
@@ -204,6 +206,8 @@ struct aclOpExecutor;
                const int64_t*, uint64_t, void*),                                          \
     aclCreateTensor)                                                                      \
   X(kRequired, aclScalar*(void*, aclDataType), aclCreateScalar)                           \
+  X(kRequired, aclIntArray*(const int64_t*, uint64_t), aclCreateIntArray)                 \
+  X(kRequired, aclnnStatus(const aclIntArray*), aclDestroyIntArray)                       \
   X(kRequired, aclnnStatus(const aclTensor*), aclDestroyTensor)                           \
   X(kRequired, aclnnStatus(const aclScalar*), aclDestroyScalar)                           \
   X(kRequired, aclnnStatus(aclOpExecutor*), aclDestroyAclOpExecutor)
@@ -218,34 +222,34 @@ struct aclOpExecutor;
   ACLNN_OPERATOR(X, kOptional, name, const aclTensor*, const aclTensor*, const aclTensor*, \
                  const char*, const char*, int64_t, int64_t, const aclTensor*)
 
-#define OPAPI_FUNCTIONS(X)                                                                       \
-  ACLNN_OPERATOR(X, kRequired, aclnnInplaceCopy, aclTensor*, const aclTensor*)                   \
-  ACLNN_OPERATOR(X, kRequired, aclnnInplaceFillScalar, aclTensor*, const aclScalar*)             \
-  ACLNN_OPERATOR(X, kRequired, aclnnAdd, const aclTensor*, const aclTensor*, const aclScalar*,   \
-                 aclTensor*)                                                                     \
-  ACLNN_OPERATOR(X, kRequired, aclnnMuls, const aclTensor*, const aclScalar*, aclTensor*)        \
-  ACLNN_BINARY(X, aclnnMul)                                                                      \
-  ACLNN_BINARY(X, aclnnDiv)                                                                      \
-  ACLNN_BINARY(X, aclnnMaximum)                                                                  \
-  ACLNN_BINARY(X, aclnnMinimum)                                                                  \
-  ACLNN_BINARY(X, aclnnBitwiseAndTensor)                                                         \
-  ACLNN_BINARY(X, aclnnBitwiseOrTensor)                                                          \
-  ACLNN_BINARY(X, aclnnBitwiseXorTensor)                                                         \
-  ACLNN_OPERATOR(X, kRequired, aclnnMatmul, const aclTensor*, const aclTensor*, aclTensor*,      \
-                 int8_t)                                                                         \
-  ACLNN_OPERATOR(X, kRequired, aclnnAddmm, const aclTensor*, const aclTensor*, const aclTensor*, \
-                 const aclScalar*, const aclScalar*, aclTensor*, int8_t)                         \
-  ACLNN_REDUCING_MATMUL(X, aclnnMatmulAllReduce)                                                 \
-  ACLNN_REDUCING_MATMUL(X, aclnnMatmulReduceScatter)                                             \
-  ACLNN_OPERATOR(X, kOptional, aclnnAllGatherMatmul, const aclTensor*, const aclTensor*,         \
-                 const aclTensor*, const char*, int64_t, int64_t, int64_t, const aclTensor*,     \
-                 const aclTensor*)                                                               \
-  ACLNN_OPERATOR(X, kOptional, aclnnQuantMatmulV5, const aclTensor*, const aclTensor*,           \
-                 const aclTensor*, const aclTensor*, const aclTensor*, const aclTensor*,         \
-                 const aclTensor*, const aclTensor*, const aclTensor*, bool, bool, int64_t,      \
-                 aclTensor*)                                                                     \
-  ACLNN_OPERATOR(X, kOptional, aclnnDynamicMxQuant, const aclTensor*, int64_t, char*, int64_t,   \
-                 int64_t, int64_t, const aclTensor*, const aclTensor*)
+#define OPAPI_FUNCTIONS(X)                                                                        \
+  ACLNN_OPERATOR(X, kRequired, aclnnInplaceCopy, aclTensor*, const aclTensor*)                    \
+  ACLNN_OPERATOR(X, kRequired, aclnnInplaceFillScalar, aclTensor*, const aclScalar*)              \
+  ACLNN_OPERATOR(X, kRequired, aclnnAdd, const aclTensor*, const aclTensor*, const aclScalar*,    \
+                 aclTensor*)                                                                      \
+  ACLNN_OPERATOR(X, kRequired, aclnnMuls, const aclTensor*, const aclScalar*, aclTensor*)         \
+  ACLNN_BINARY(X, aclnnMul)                                                                       \
+  ACLNN_BINARY(X, aclnnDiv)                                                                       \
+  ACLNN_BINARY(X, aclnnMaximum)                                                                   \
+  ACLNN_BINARY(X, aclnnMinimum)                                                                   \
+  ACLNN_BINARY(X, aclnnBitwiseAndTensor)                                                          \
+  ACLNN_BINARY(X, aclnnBitwiseOrTensor)                                                           \
+  ACLNN_BINARY(X, aclnnBitwiseXorTensor)                                                          \
+  ACLNN_OPERATOR(X, kRequired, aclnnMatmul, const aclTensor*, const aclTensor*, aclTensor*,       \
+                 int8_t)                                                                          \
+  ACLNN_OPERATOR(X, kRequired, aclnnAddmm, const aclTensor*, const aclTensor*, const aclTensor*,  \
+                 const aclScalar*, const aclScalar*, aclTensor*, int8_t)                          \
+  ACLNN_REDUCING_MATMUL(X, aclnnMatmulAllReduce)                                                  \
+  ACLNN_REDUCING_MATMUL(X, aclnnMatmulReduceScatter)                                              \
+  ACLNN_OPERATOR(X, kOptional, aclnnAllGatherMatmul, const aclTensor*, const aclTensor*,          \
+                 const aclTensor*, const char*, int64_t, int64_t, int64_t, const aclTensor*,      \
+                 const aclTensor*)                                                                \
+  ACLNN_OPERATOR(X, kOptional, aclnnQuantMatmulV5, const aclTensor*, const aclTensor*,            \
+                 const aclTensor*, const aclTensor*, const aclTensor*, const aclTensor*,          \
+                 const aclTensor*, const aclTensor*, const aclTensor*, bool, bool, int64_t,       \
+                 aclTensor*)                                                                      \
+  ACLNN_OPERATOR(X, kOptional, aclnnAmax, const aclTensor*, const aclIntArray*, bool, aclTensor*) \
+  ACLNN_OPERATOR(X, kOptional, aclnnCast, const aclTensor*, aclDataType, aclTensor*)
 
 ACL_CONSTANTS(ANYNPU_SDK_CONSTANT)
 ACL_MX_CONSTANTS(ANYNPU_SDK_CONSTANT)

@@ -30,6 +30,7 @@ struct Number {
 View view(const void* handle);
 std::optional<View> optional_view(const void* handle);
 Number number(const void* handle);
+Dims int_array(const void* handle);
 Type acl_type(int64_t code);
 
 // Refuses a type that the general operators lack on this chip.

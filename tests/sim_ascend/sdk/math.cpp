@@ -1,4 +1,5 @@
 // Elementwise operators: in libopapi.so in CANN 8, libopapi_math.so in CANN 9.
+#include <cmath>
 #include <cstring>
 #include <functional>
 
@@ -74,6 +75,43 @@ Kernel division(const void* self) {
   };
 }
 
+// Only the 950 keeps the scalar of a float16 product in float32.
+Type type_of_factor(Type tensor) {
+  return tensor == Type::kFloat16 && chip() != Chip::k950 ? tensor
+                                                          : promoted(tensor, Type::kFloat32);
+}
+
+// Before the 950, alpha is compared with 1 as a float32, even beside float64 tensors.
+double effective_alpha(double alpha) {
+  return chip() != Chip::k950 && static_cast<float>(alpha) == 1 ? 1 : alpha;
+}
+
+// The cast to 8 bits does not saturate, and the one to 4 bits rounds to bfloat16 first.
+void cast_to_mx_element(const Tensor& from, const Tensor& to) {
+  if (to.type == Type::kFloat4E2M1) return copy(converted(from, Type::kBFloat16, from.shape), to);
+  std::vector<double> values = read(from);
+  std::ranges::replace_if(values, [](double value) { return std::abs(value) > 464; }, NAN);
+  write(values, to);
+}
+
+// For the operators that compute `out` from all of one input.
+Launch unary(const View& in, const View& out, void (*kernel)(const Tensor&, const Tensor&)) {
+  require(in.is_contiguous() && out.is_contiguous(), "the simulator takes no strides here");
+  return [=](AclStream& stream) {
+    require_safe_output(out.tensor(), in.tensor(), false);
+    stream.enqueue([kernel, x = in.tensor(), y = out.tensor()] { kernel(x, y); });
+  };
+}
+
+void row_maxima(const Tensor& matrix, const Tensor& maxima) {
+  const std::vector<double> values = read(matrix);
+  std::vector<double> result;
+  for (auto row = values.begin(); row != values.end(); row += matrix.shape[1]) {
+    result.push_back(*std::max_element(row, row + matrix.shape[1]));
+  }
+  write(result, maxima);
+}
+
 }  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
@@ -102,7 +140,7 @@ int aclnnAddGetWorkspaceSize(const void* self, const void* other, const void* al
     require(is_integer(number(alpha).type) || !is_integer(view(self).type),
             "alpha can't be cast to the inputs' type");
     return elementwise(view(self), view(other), view(out),
-                       arithmetic(Reduce::kSum, number(alpha).value()));
+                       arithmetic(Reduce::kSum, effective_alpha(number(alpha).value())));
   });
 }
 SIM_ACLNN_LAUNCH(Add)
@@ -113,12 +151,39 @@ int aclnnMulsGetWorkspaceSize(const void* self, const void* other, void* out, ui
     require(!is_integer(view(self).type), "the simulator scales only floating types");
     return elementwise(view(self), view(self), view(out),
                        [factor = tensor_of(number(other))](auto& a, auto&, auto& result) {
-                         const Type wide = promoted(a.type, Type::kFloat32);
-                         binary({.op = Reduce::kProduct}, a, converted(factor, wide, {1}), result);
+                         const Type type = type_of_factor(a.type);
+                         binary({.op = Reduce::kProduct}, a, converted(factor, type, {1}), result);
                        });
   });
 }
 SIM_ACLNN_LAUNCH(Muls)
+
+int aclnnAmaxGetWorkspaceSize(const void* self, const void* dims, bool keep_dim, void* out,
+                              uint64_t* bytes, void** executor) {
+  return plan("Amax", bytes, executor, [&] {
+    const View x = view(self);
+    require(x.type == Type::kInt32 && x.shape.size() == 2 && int_array(dims) == Dims{1} && keep_dim,
+            "the simulator reduces only the rows of an int32 matrix, and keeps the dim");
+    require(view(out).type == x.type && view(out).shape == Dims{x.shape[0], 1},
+            "the output does not fit");
+    return unary(x, view(out), row_maxima);
+  });
+}
+SIM_ACLNN_LAUNCH(Amax)
+
+int aclnnCastGetWorkspaceSize(const void* self, int type, void* out, uint64_t* bytes,
+                              void** executor) {
+  return plan("Cast", bytes, executor, [&] {
+    const View to = view(out);
+    require(view(self).type == Type::kFloat32 &&
+                is_among(to.type, {Type::kFloat4E2M1, Type::kFloat8E4M3}),
+            "the simulator casts only float32 to the MX elements");
+    require(chip() == Chip::k950, "only the 950 has these types", Fault::kUnsupported);
+    require(to.type == acl_type(type) && to.shape == view(self).shape, "the output does not fit");
+    return unary(view(self), to, cast_to_mx_element);
+  });
+}
+SIM_ACLNN_LAUNCH(Cast)
 
 int aclnnInplaceCopyGetWorkspaceSize(void* self, const void* source, uint64_t* bytes,
                                      void** executor) {

@@ -1,4 +1,7 @@
 // Matrix products: in libopapi.so in CANN 8, libopapi_nn.so in CANN 9.
+#include <cmath>
+#include <limits>
+
 #include "sim_ascend/sdk/aclnn.h"
 
 namespace sim::cann {
@@ -6,6 +9,15 @@ namespace {
 
 constexpr int8_t kKeepDtype = 0;
 constexpr int8_t kForceHf32 = 3;
+
+// Addmm takes a scalar that is within float32's epsilon of 0 or 1 for that number.
+double snapped(const Number& scalar) {
+  const auto value = static_cast<float>(scalar.value());
+  for (const float whole : {0.0F, 1.0F}) {
+    if (std::abs(value - whole) <= std::numeric_limits<float>::epsilon()) return whole;
+  }
+  return value;
+}
 
 Launch product(const View& a, const View& b, const std::optional<View>& bias, Matmul how,
                const View& out, int8_t cube) {
@@ -38,7 +50,13 @@ Launch product(const View& a, const View& b, const std::optional<View>& bias, Ma
         [=] {
           // The product has the inputs' type, even if the output is wider.
           const Tensor result = y.type == x.type ? y : Tensor::scratch(x.type, y.shape);
-          matmul(how, x, w, result);
+          if (how.alpha != 1 && is_half(x.type)) {  // rounded before it is scaled
+            matmul({}, x, w, result);
+            binary({.op = Reduce::kSum, .alpha = how.alpha, .beta = how.beta}, result,
+                   how.addend.value(), result);
+          } else {
+            matmul(how, x, w, result);
+          }
           if (y.type != x.type) copy(result, y);
         },
         {.flops = matmul_flops(x, y)});
@@ -61,7 +79,8 @@ int aclnnAddmmGetWorkspaceSize(const void* bias, const void* a, const void* b, c
                                void** executor) {
   return plan("Addmm", bytes, executor, [&] {
     return product(view(a), view(b), view(bias),
-                   {.alpha = number(alpha).value(), .beta = number(beta).value()}, view(out), cube);
+                   {.alpha = snapped(number(alpha)), .beta = snapped(number(beta))}, view(out),
+                   cube);
   });
 }
 SIM_ACLNN_LAUNCH(Addmm)

@@ -1,6 +1,4 @@
-// The MX operators, which came with CANN 9: in libopapi_nn.so.
-#include <cmath>
-
+// The MX matmul, which came with CANN 9: in libopapi_nn.so.
 #include "sim_ascend/sdk/aclnn.h"
 
 namespace sim::cann {
@@ -8,8 +6,6 @@ namespace {
 
 constexpr int64_t kBlock = 32;
 constexpr int64_t kMxGroupSize = 4295032864;
-constexpr int kScaleBias = 127;
-constexpr auto kNanScale = std::byte{255};
 
 int64_t pairs_in(int64_t k) { return (k + 63) / 64; }
 
@@ -43,37 +39,6 @@ Tensor dequantised(const Tensor& data, const Tensor& scale, bool k_is_last) {
   Tensor result = Tensor::scratch(Type::kFloat64, matrix.shape);
   write(values, result);
   return result;
-}
-
-// As in the SDK's kernel, a block with an infinity or NaN gets the NaN scale, and the values under
-// the lowest scale become zeros.
-std::byte scale_block(std::span<double> block, int largest_exponent) {
-  if (!std::ranges::all_of(block, [](double value) { return std::isfinite(value); })) {
-    std::ranges::fill(block, 0.0);
-    return kNanScale;
-  }
-  const double peak = std::abs(std::ranges::max(block, {}, [](double v) { return std::abs(v); }));
-  const int exponent =
-      peak == 0 ? -kScaleBias : std::max(std::ilogb(peak) - largest_exponent, -kScaleBias);
-  for (double& value : block) value *= exponent == -kScaleBias ? 0 : std::ldexp(1.0, -exponent);
-  return static_cast<std::byte>(exponent + kScaleBias);
-}
-
-void quantise(const Tensor& x, const Tensor& data, const Tensor& scale) {
-  const int largest_exponent = data.type == Type::kFloat4E2M1   ? 2
-                               : data.type == Type::kFloat8E4M3 ? 8
-                                                                : 15;
-  const int64_t k = x.shape[1];
-  std::vector<double> values = read(x);
-  std::fill_n(scale.buffer.data, scale.buffer.size, std::byte{0});
-  for (int64_t row = 0; row < x.shape[0]; ++row) {
-    for (int64_t start = 0; start < k; start += kBlock) {
-      const auto block = std::span(values).subspan((row * k) + start, std::min(kBlock, k - start));
-      scale.buffer.data[(row * 2 * pairs_in(k)) + (start / kBlock)] =
-          scale_block(block, largest_exponent);
-    }
-  }
-  write(values, data);
 }
 
 void require_plain_float(Type type) {
@@ -118,27 +83,6 @@ int aclnnQuantMatmulV5GetWorkspaceSize(const void* x1, const void* x2, const voi
   });
 }
 SIM_ACLNN_LAUNCH(QuantMatmulV5)
-
-int aclnnDynamicMxQuantGetWorkspaceSize(const void* input, int64_t axis, char* round, int64_t type,
-                                        int64_t block, int64_t algorithm, const void* out,
-                                        const void* scale_out, uint64_t* bytes, void** executor) {
-  return plan("DynamicMxQuant", bytes, executor, [&]() -> Launch {
-    const View x = view(input);
-    const View data = view(out);
-    const View scale = view(scale_out);
-    require_mx_operand(data, scale, true);
-    require_plain_float(x.type);
-    require(data.type == acl_type(type) && data.shape == x.shape, "the output does not fit");
-    require((axis == 1 || axis == -1) && block == kBlock && algorithm == 0 &&
-                (round == nullptr || std::string_view(round) == "rint"),
-            "the simulator has only the last axis, blocks of 32, algorithm 0 and rint");
-    return [=](AclStream& stream) {
-      stream.enqueue(
-          [x = x.tensor(), y = data.tensor(), s = scale.tensor()] { quantise(x, y, s); });
-    };
-  });
-}
-SIM_ACLNN_LAUNCH(DynamicMxQuant)
 
 }  // extern "C"
 }  // namespace sim::cann

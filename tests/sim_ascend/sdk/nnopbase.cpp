@@ -23,6 +23,7 @@ Handles<T>& handles(const char* kind) {
 }
 Handles<View>& views() { return handles<View>("aclTensor"); }
 Handles<Number>& numbers() { return handles<Number>("aclScalar"); }
+Handles<Dims>& int_arrays() { return handles<Dims>("aclIntArray"); }
 Handles<Executor>& executors() { return handles<Executor>("aclOpExecutor"); }
 
 int aclnn_code(Fault fault) {
@@ -80,6 +81,7 @@ std::optional<View> optional_view(const void* handle) {
   return handle != nullptr ? std::optional(view(handle)) : std::nullopt;
 }
 Number number(const void* handle) { return *numbers().get(handle); }
+Dims int_array(const void* handle) { return *int_arrays().get(handle); }
 
 Type acl_type(int64_t code) {
   static const auto* const types = new std::map<int64_t, Type>{
@@ -170,6 +172,15 @@ void* aclCreateScalar(void* value, int code) {
   });
 }
 
+void* aclCreateIntArray(const int64_t* values, uint64_t count) {
+  return create("aclCreateIntArray", [&] {
+    return int_arrays().add(std::make_shared<Dims>(&at(values), values + count));
+  });
+}
+
+int aclDestroyIntArray(const void* handle) {
+  return destroy("aclDestroyIntArray", int_arrays(), handle);
+}
 int aclDestroyTensor(const void* handle) { return destroy("aclDestroyTensor", views(), handle); }
 int aclDestroyScalar(const void* handle) { return destroy("aclDestroyScalar", numbers(), handle); }
 int aclDestroyAclOpExecutor(void* handle) {

@@ -75,6 +75,13 @@ void require_device(int device) {
   require(device >= 0 && device < device_count(), "no such device", Fault::kNoSuchDevice);
 }
 
+// Apart from each context's switch. CANN 8 reads that one, and CANN 9 mostly this one.
+std::atomic<int64_t> process_is_deterministic = 0;
+
+void require_deterministic_switch(int option, int64_t value = 0) {
+  require(option == 0 && (value == 0 || value == 1), "only the deterministic switch is known");
+}
+
 Timeout timeout_of(int32_t ms) {
   require(ms == -1 || ms > 0, "a timeout must be -1 or positive");
   return ms > 0 ? Timeout(ms) : std::nullopt;
@@ -217,8 +224,29 @@ int aclrtSetCurrentContext(void* handle) {
 
 int aclrtCtxSetSysParamOpt(int option, int64_t value) {
   return runtime_call("aclrtCtxSetSysParamOpt", [&] {
-    required_context();
-    require(option == 0 && (value == 0 || value == 1), "only the deterministic switch is known");
+    require_deterministic_switch(option, value);
+    required_context().deterministic = value;
+  });
+}
+
+int aclrtCtxGetSysParamOpt(int option, int64_t* value) {
+  return runtime_call("aclrtCtxGetSysParamOpt", [&] {
+    require_deterministic_switch(option);
+    at(value) = required_context().deterministic;
+  });
+}
+
+int aclrtSetSysParamOpt(int option, int64_t value) {
+  return runtime_call("aclrtSetSysParamOpt", [&] {
+    require_deterministic_switch(option, value);
+    process_is_deterministic = value;
+  });
+}
+
+int aclrtGetSysParamOpt(int option, int64_t* value) {
+  return runtime_call("aclrtGetSysParamOpt", [&] {
+    require_deterministic_switch(option);
+    at(value) = process_is_deterministic;
   });
 }
 
@@ -264,6 +292,8 @@ int aclrtMemcpy(void* to, size_t room, const void* from, size_t count, int kind)
   return runtime_call("aclrtMemcpy", [&] { checked_copy(to, room, from, count, kind)(); });
 }
 
+// The pages of CANN 8.5 and 9.0 ask for addresses aligned to 64 bytes. The code of those releases
+// does not, their own copy operator passes any offset, and the pages of 9.1 drop the rule.
 int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t count, int kind,
                      void* handle) {
   return runtime_call("aclrtMemcpyAsync", [&] {

@@ -39,6 +39,7 @@ extern std::atomic<int> init_count;
 struct Context {
   int device = 0;
   bool is_default = false;
+  int64_t deterministic = 0;
 };
 
 // The calling thread's, or null.
