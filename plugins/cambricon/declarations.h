@@ -136,6 +136,7 @@ ANYNPU_SDK_TABLE(Cncl, CNCL_FUNCTIONS);
 
 enum class cnnlStatus_t : int32_t {};
 enum class cnnlDataType_t : int32_t {};
+enum class cnnlCastDataType_t : int32_t {};
 enum class cnnlTensorLayout_t : int32_t {};
 enum class cnnlMatMulDescAttribute_t : int32_t {};
 enum class cnnlOpTensorDesc_t : int32_t {};
@@ -161,6 +162,7 @@ using cnnlMatMulHeuristicResult_t = struct cnnlMatMulHeuristicResult*;
   X(cnnlDataType_t, CNNL_DTYPE_INT16, 4)                         \
   X(cnnlDataType_t, CNNL_DTYPE_INT64, 9)                         \
   X(cnnlDataType_t, CNNL_DTYPE_BFLOAT16, 17)                     \
+  X(cnnlCastDataType_t, CNNL_CAST_HALF_TO_FLOAT_INF, 129)        \
   X(cnnlMatMulDescAttribute_t, CNNL_MATMUL_DESC_COMPUTE_TYPE, 0) \
   X(cnnlMatMulDescAttribute_t, CNNL_MATMUL_DESC_TRANSA, 3)       \
   X(cnnlMatMulDescAttribute_t, CNNL_MATMUL_DESC_TRANSB, 4)       \
@@ -184,6 +186,8 @@ using cnnlMatMulHeuristicResult_t = struct cnnlMatMulHeuristicResult*;
                             size_t*), cnnlGetCopyWorkspaceSize)                                   \
   X(kRequired, cnnlStatus_t(cnnlHandle_t, cnnlTensorDescriptor_t, const void*,                    \
                             cnnlTensorDescriptor_t, void*, void*, size_t), cnnlCopy_v2)           \
+  X(kOptional, cnnlStatus_t(cnnlHandle_t, cnnlTensorDescriptor_t, const void*,                    \
+                            cnnlCastDataType_t, cnnlTensorDescriptor_t, void*), cnnlCastDataType) \
   X(kRequired, cnnlStatus_t(cnnlOpTensorDescriptor_t*), cnnlCreateOpTensorDescriptor)             \
   X(kRequired, cnnlStatus_t(cnnlOpTensorDescriptor_t), cnnlDestroyOpTensorDescriptor)             \
   X(kRequired, cnnlStatus_t(cnnlOpTensorDescriptor_t, cnnlOpTensorDesc_t, cnnlDataType_t,         \

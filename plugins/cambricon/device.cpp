@@ -23,16 +23,22 @@ Device& Device::current() {
   return *device;
 }
 
-bool Device::supports(const Op& op) const {
-  const auto ability = ability_for(op);
-  return ability && abilities_.contains(*ability);
+std::optional<Kernel> Device::kernel_for(const Op& op) const {
+  for (const auto candidate : {ability_for, alternative_for}) {
+    const auto ability = candidate(op);
+    if (ability && abilities_.contains(*ability)) return ability->kernel;
+  }
+  return std::nullopt;
 }
 
+bool Device::supports(const Op& op) const { return kernel_for(op).has_value(); }
+
 void Device::launch(const Op& op, const anynpu_call& launch) {
-  if (!supports(op)) fail(ANYNPU_UNSUPPORTED, "CNNL has no kernel for this op");
+  const auto kernel = kernel_for(op);
+  if (!kernel) fail(ANYNPU_UNSUPPORTED, "CNNL has no kernel for this op");
   const std::scoped_lock lock(mutex_);
   call(&Cnnl::cnnlSetQueue, handle_.get(), launch.stream);
-  run_kernel(ability_for(op)->kernel, op, handle_.get(), launch);
+  run_kernel(*kernel, op, handle_.get(), launch);
 }
 
 namespace {

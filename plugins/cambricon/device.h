@@ -19,6 +19,8 @@ class Device {
  private:
   explicit Device(int index);
 
+  [[nodiscard]] std::optional<Kernel> kernel_for(const Op& op) const;
+
   std::mutex mutex_;  // the handle is bound to one queue at a time
   Owned<cnnlHandle_t, &Cnnl::cnnlCreate, &Cnnl::cnnlDestroy> handle_;
   std::set<Ability> abilities_;

@@ -1,5 +1,9 @@
 #include "plugins/cambricon/kernels.h"
 
+#include <algorithm>
+#include <climits>
+#include <ranges>
+
 namespace anynpu::cambricon {
 namespace {
 
@@ -56,9 +60,8 @@ std::optional<Ability> unary_ability(const Tensor& from, const Tensor& to) {
   if (!is_real(from.dtype) || !is_real(to.dtype) || !is_contiguous(from) || !is_contiguous(to)) {
     return std::nullopt;
   }
-  if (from.dtype == to.dtype) return Ability{Kernel::kScale, to.dtype};
-  if (is_half(from.dtype) && is_half(to.dtype)) return std::nullopt;
-  return Ability{Kernel::kConvert, is_half(to.dtype) ? to.dtype : from.dtype};
+  if (from.dtype != to.dtype && is_half(from.dtype) && is_half(to.dtype)) return std::nullopt;
+  return Ability{Kernel::kScale, from.dtype, to.dtype};
 }
 
 std::optional<Ability> copy_ability(const Tensor& from, const Tensor& to) {
@@ -103,7 +106,8 @@ std::optional<Ability> matmul_ability(const Op& op) {
       (bias != nullptr && bias->dtype != op.outputs[0].dtype)) {
     return std::nullopt;
   }
-  return Ability{Kernel::kMatmul, x.dtype};
+  return Ability{bias != nullptr ? Kernel::kMatmulWithBias : Kernel::kMatmul, x.dtype,
+                 op.outputs[0].dtype};
 }
 
 // ---- Calls ----
@@ -134,6 +138,15 @@ double scalar_of(const Op& op, size_t index) {
   return index < op.scalar_count ? op.scalars[index] : 1;
 }
 
+// On the MLU300, neither side of a strided copy may span more than INT_MAX elements. Returns the
+// dim that adds most to a span beyond that.
+std::optional<int> dim_to_split(const Tensor& from, const Tensor& to) {
+  const Tensor& wider = extent_bytes(from) > extent_bytes(to) ? from : to;
+  if (extent_bytes(wider) / size_of(wider.dtype) <= INT_MAX) return std::nullopt;
+  const auto span = [&](int d) { return (wider.shape[d] - 1) * wider.strides[d]; };
+  return std::ranges::max(std::views::iota(0, wider.dims), {}, span);
+}
+
 class Launcher {
  public:
   Launcher(cnnlHandle_t handle, const anynpu_call& launch) : handle_(handle), launch_(launch) {}
@@ -143,6 +156,12 @@ class Launcher {
       if (from.data == to.data) return;
       return call(&Cnrt::cnrtMemcpyAsync_V3, to.data, from.data, extent_bytes(to), launch_.stream,
                   cnrtMemcpyDevToDev);
+    }
+    if (const auto dim = dim_to_split(from, to)) {
+      const int64_t half = to.shape[*dim] / 2;
+      const int64_t rest = to.shape[*dim] - half;
+      copy(slice(from, *dim, 0, half), slice(to, *dim, 0, half));
+      return copy(slice(from, *dim, half, rest), slice(to, *dim, half, rest));
     }
     const Descriptor source(from, *storage_type(to.dtype));
     const Descriptor target(to, *storage_type(to.dtype));
@@ -171,7 +190,7 @@ class Launcher {
          right.get(), b.data, scratch, bytes, factor(2), result.get(), out.data);
   }
 
-  // The values of CNNL's cast enum are not public, but its add takes mixed types. Adding -0 in the
+  // Most values of CNNL's cast enum are not public, but its add takes mixed types. Adding -0 in the
   // output's type changes no value.
   void scale(const Tensor& from, double factor, const Tensor& to) const {
     const size_t bytes = size_of(to.dtype);
@@ -179,6 +198,13 @@ class Launcher {
     call(&Cnrt::cnrtMemsetAsync, zero, 0, bytes - 1, launch_.stream);
     call(&Cnrt::cnrtMemsetAsync, zero + bytes - 1, 0x80, size_t{1}, launch_.stream);
     add(from, factor, broadcast_to(contiguous_tensor(zero, to.dtype, {}), shape_of(to)), 1, to);
+  }
+
+  void cast(const Tensor& half, const Tensor& wide) const {
+    const Descriptor source(half);
+    const Descriptor target(wide);
+    call(&Cnnl::cnnlCastDataType, handle_, source.get(), half.data, CNNL_CAST_HALF_TO_FLOAT_INF,
+         target.get(), wide.data);
   }
 
   template <typename Size, typename Function>
@@ -268,6 +294,11 @@ std::optional<Ability> ability_for(const Op& op) {
   }
 }
 
+std::optional<Ability> alternative_for(const Op& op) {
+  if (op.kind != ANYNPU_OP_COPY || ability_for(op) != kWidenByScaling) return std::nullopt;
+  return kWidenByCast;
+}
+
 void run_kernel(Kernel kernel, const Op& op, cnnlHandle_t handle, const anynpu_call& launch) {
   const Launcher launcher(handle, launch);
   const Tensor& out = op.outputs[0];
@@ -283,9 +314,11 @@ void run_kernel(Kernel kernel, const Op& op, cnnlHandle_t handle, const anynpu_c
     case Kernel::kMultiply:
       return launcher.multiply(op.inputs[0], op.inputs[1], out);
     case Kernel::kScale:
-    case Kernel::kConvert:
       return launcher.scale(op.inputs[0], scalar_of(op, 0), out);
+    case Kernel::kCast:
+      return launcher.cast(op.inputs[0], out);
     case Kernel::kMatmul:
+    case Kernel::kMatmulWithBias:
       return launcher.matmul(op);
   }
 }

@@ -15,8 +15,9 @@ using Shape = std::initializer_list<int64_t>;
 
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr auto kKernelNames = std::to_array<std::string_view>(
-    {"copy", "add", "maximum", "minimum", "multiply", "scale", "conversion", "matmul"});
+constexpr auto kKernelNames =
+    std::to_array<std::string_view>({"copy", "add", "maximum", "minimum", "multiply", "scale",
+                                     "cast", "matmul", "matmul with bias"});
 
 // In the low bytes of a word. All values here are exact in their dtype.
 uint32_t encode(double value, anynpu_dtype dtype) {
@@ -44,9 +45,10 @@ double big_value(anynpu_dtype dtype) {
   }
 }
 
+// The known answers of one ability. Its own queue keeps a failed kernel from spoiling the others.
 class Examination {
  public:
-  explicit Examination(cnnlHandle_t handle) : handle_(handle) {
+  Examination(Ability ability, cnnlHandle_t handle) : ability_(ability), handle_(handle) {
     call(&Cnnl::cnnlSetQueue, handle, queue_.get());
   }
   Examination(const Examination&) = delete;
@@ -55,16 +57,16 @@ class Examination {
     warn_on_failure([&] { call(&Cnrt::cnrtQueueSync, queue_.get()); });
   }
 
-  bool passes(Ability ability) {
-    const anynpu_dtype dtype = ability.dtype;
+  bool passes() {
+    const anynpu_dtype dtype = ability_.input;
     const double big = big_value(dtype);
     const double odd = dtype == ANYNPU_INT32 ? 1 : kNaN;
     const auto pair = [&](const Values& a, const Values& b) {
       return std::vector{tensor(dtype, {3}, a), tensor(dtype, {3}, b)};
     };
-    switch (ability.kernel) {
+    switch (ability_.kernel) {
       case Kernel::kCopy:
-        return gives(ANYNPU_OP_COPY, {transposed(tensor(dtype, {2, 2}, {1, 2, 3, big}))}, dtype,
+        return gives(ANYNPU_OP_COPY, {transposed(tensor(dtype, {2, 2}, {1, 2, 3, big}))},
                      {1, 3, 2, big});
       case Kernel::kAdd:
         return folds(ANYNPU_SUM, pair({big, odd, -3}, {2, 4, -7}), {big + 2, odd + 4, -10}) &&
@@ -77,46 +79,62 @@ class Examination {
       case Kernel::kMultiply:
         return folds(ANYNPU_PRODUCT, pair({big, odd, -3}, {2, 4, -7}), {2 * big, odd, 21});
       case Kernel::kScale:
+      case Kernel::kCast:
+        if (ability_.output != dtype) return is_half(dtype) ? widens() : narrows();
         return folds(ANYNPU_SUM, {tensor(dtype, {3}, {big, -0.0, 3})}, {big / 2, -0.0, 1.5}, {0.5});
-      case Kernel::kConvert:
-        return converts(dtype);
       case Kernel::kMatmul:
-        return multiplies(dtype);
+      case Kernel::kMatmulWithBias:
+        return multiplies();
     }
     return false;
   }
 
  private:
-  bool converts(anynpu_dtype half) {
-    const double big = big_value(half);
-    const Values exact{big + 2, -0.0, 0x1p-24, kInfinity, kNaN};
-    const Values ties{big + 1, big + 3, -0.0, 0x1p-24, kNaN};
-    return gives(ANYNPU_OP_COPY, {tensor(half, {5}, exact)}, ANYNPU_FLOAT32, exact) &&
-           gives(ANYNPU_OP_COPY, {tensor(ANYNPU_FLOAT32, {5}, ties)}, half,
-                 {big, big + 4, -0.0, 0x1p-24, kNaN});
+  bool widens() {
+    const anynpu_dtype half = ability_.input;
+    const double largest = half == ANYNPU_FLOAT16 ? 65504 : 0x1.FEp127;
+    const Values exact{big_value(half) + 2, -0.0, 0x1p-24, largest, kInfinity, -kInfinity, kNaN};
+    return gives(ANYNPU_OP_COPY, {tensor(half, {7}, exact)}, exact);
   }
 
-  bool multiplies(anynpu_dtype dtype) {
+  bool narrows() {
+    const double big = big_value(ability_.output);
+    constexpr double kOverflows = std::numeric_limits<float>::max();
+    const Values wide{big + 1, big + 3, -0.0, 0x1p-24, kOverflows, -kInfinity, kNaN};
+    return gives(ANYNPU_OP_COPY, {tensor(ANYNPU_FLOAT32, {7}, wide)},
+                 {big, big + 4, -0.0, 0x1p-24, kInfinity, -kInfinity, kNaN});
+  }
+
+  bool multiplies() {
+    const anynpu_dtype dtype = ability_.input;
     const double big = big_value(dtype);
     const Tensor x = tensor(dtype, {2, 3}, {big, 1, 1, 1, 2, 3});
     const Tensor w = tensor(dtype, {3, 2}, {1, 0, 1, 1, 1, -2});
+    if (ability_.kernel == Kernel::kMatmulWithBias) {
+      return gives(ANYNPU_OP_MATMUL, {x, w, tensor(dtype, {2}, {4, 1})}, {2 * big, -3, 8, -9},
+                   {2, -1});
+    }
     const Tensor x_by_columns = transposed(tensor(dtype, {3, 2}, {big, 1, 1, 2, 1, 3}));
     const Tensor w_by_columns = transposed(tensor(dtype, {2, 3}, {1, 1, 1, 0, 1, -2}));
-    const Tensor bias = tensor(dtype, {2}, {4, 1});
     const Values product{big + 2, -1, 6, -4};
-    return gives(ANYNPU_OP_MATMUL, {x, w_by_columns}, dtype, product) &&
-           gives(ANYNPU_OP_MATMUL, {x, w}, ANYNPU_FLOAT32, product) &&
-           gives(ANYNPU_OP_MATMUL, {x_by_columns, w, bias}, dtype, {2 * big, -3, 8, -9}, {2, -1});
+    // This sum is lost if a float32 output passes through the inputs' type.
+    const auto keeps_odd_sum = [&] {
+      return gives(ANYNPU_OP_MATMUL, {tensor(dtype, {2, 3}, {big, 1, 0, 1, 2, 3}), w},
+                   {big + 1, 1, 6, -4});
+    };
+    return gives(ANYNPU_OP_MATMUL, {x, w_by_columns}, product) &&
+           gives(ANYNPU_OP_MATMUL, {x_by_columns, w}, product) &&
+           (ability_.output == dtype || keeps_odd_sum());
   }
 
   bool folds(anynpu_reduce_op reduce, const std::vector<Tensor>& inputs, const Values& expected,
              const Values& scalars = {}) {
-    return gives(ANYNPU_OP_ELTWISE, inputs, inputs[0].dtype, expected, scalars, reduce);
+    return gives(ANYNPU_OP_ELTWISE, inputs, expected, scalars, reduce);
   }
 
-  bool gives(anynpu_op_kind kind, const std::vector<Tensor>& inputs, anynpu_dtype dtype,
-             const Values& expected, const Values& scalars = {},
-             anynpu_reduce_op reduce = ANYNPU_SUM) {
+  bool gives(anynpu_op_kind kind, const std::vector<Tensor>& inputs, const Values& expected,
+             const Values& scalars = {}, anynpu_reduce_op reduce = ANYNPU_SUM) {
+    const anynpu_dtype dtype = ability_.output;
     // NaN beforehand shows a kernel that reads its output although beta is 0.
     const Values unset(expected.size(), dtype == ANYNPU_INT32 ? -1 : kNaN);
     const Tensor out = kind == ANYNPU_OP_MATMUL || inputs[0].dims == 2
@@ -124,7 +142,7 @@ class Examination {
                            : tensor(dtype, {std::ssize(expected)}, unset);
     const Op op = make_op(kind, inputs, {&out, 1}, reduce, scalars);
     const anynpu_call launch{.stream = queue_.get(), .user = this, .workspace = workspace};
-    run_kernel(ability_for(op).value().kernel, op, handle_, launch);
+    run_kernel(ability_.kernel, op, handle_, launch);
     call(&Cnrt::cnrtQueueSync, queue_.get());
 
     std::vector<std::byte> bytes(extent_bytes(out));
@@ -154,6 +172,7 @@ class Examination {
     return static_cast<Examination*>(self)->memory_.emplace_back(bytes).get();
   }
 
+  Ability ability_;
   cnnlHandle_t handle_;
   std::vector<DeviceMemory> memory_;
   Queue queue_;
@@ -174,42 +193,68 @@ std::vector<Ability> optional_abilities(int device) {
     add(Kernel::kMinimum, neuware().cnnlMinimum && neuware().cnnlGetMinimumWorkspaceSize);
     add(Kernel::kMultiply, neuware().cnnlMulN && dtype == ANYNPU_FLOAT32);
     add(Kernel::kScale, is_float(dtype));
-    add(Kernel::kConvert, is_half(dtype));
     add(Kernel::kMatmul, is_float(dtype));
+    add(Kernel::kMatmulWithBias, is_float(dtype));
+    if (!is_half(dtype)) continue;
+    abilities.push_back({Kernel::kScale, dtype, ANYNPU_FLOAT32});
+    abilities.push_back({Kernel::kScale, ANYNPU_FLOAT32, dtype});
+    abilities.push_back({Kernel::kMatmul, dtype, ANYNPU_FLOAT32});
   }
   return abilities;
 }
 
-std::string wrong_answer(Ability ability, int device) {
-  return std::format("CNNL gave a wrong answer to a known {} {} on MLU {}", name_of(ability.dtype),
+std::string describe(Ability ability, int device) {
+  const std::string output =
+      ability.output != ability.input ? std::format(" to {}", name_of(ability.output)) : "";
+  return std::format("{}{} {} on MLU {}", name_of(ability.input), output,
                      kKernelNames.at(static_cast<size_t>(ability.kernel)), device);
+}
+
+void prove_required(Ability ability, int device, cnnlHandle_t handle) {
+  if (Examination(ability, handle).passes()) return;
+  fail(ANYNPU_UNAVAILABLE,
+       "CNNL gave a wrong answer to a known {}. This release may number its options differently; "
+       "a build with ANYNPU_CHECK_NEUWARE shows where.",
+       describe(ability, device));
+}
+
+bool prove_optional(Ability ability, int device, cnnlHandle_t handle) {
+  const auto leave_out = [&](anynpu_log_level level, std::string_view reason) {
+    support::log(level,
+                 std::format("CNNL's {} is not used: {}", describe(ability, device), reason));
+    return false;
+  };
+  try {
+    // The MLU300 is expected to fail this one, and has a cast for the purpose.
+    const bool has_alternative = ability == kWidenByScaling;
+    return Examination(ability, handle).passes() ||
+           leave_out(has_alternative ? ANYNPU_LOG_DEBUG : ANYNPU_LOG_WARNING,
+                     "it gave a wrong answer to a known problem");
+  } catch (const Declined& declined) {
+    return leave_out(ANYNPU_LOG_DEBUG, declined.what());
+  } catch (const Error& error) {
+    // Neither a lack of memory nor a card that has stopped working says anything of this kernel.
+    if (error.status() == ANYNPU_OUT_OF_MEMORY) throw;
+    prove_required({Kernel::kCopy, ANYNPU_FLOAT32}, device, handle);
+    return leave_out(ANYNPU_LOG_WARNING, error.what());
+  }
 }
 
 }  // namespace
 
 std::set<Ability> prove_abilities(int device, cnnlHandle_t handle) {
-  Examination examination(handle);
   std::set<Ability> proved;
   for (const Kernel kernel : {Kernel::kCopy, Kernel::kAdd, Kernel::kMaximum, Kernel::kMatmul}) {
-    const Ability ability{kernel, ANYNPU_FLOAT32};
-    if (!examination.passes(ability)) {
-      fail(ANYNPU_UNAVAILABLE,
-           "{}. This release may number its options differently; a build with "
-           "ANYNPU_CHECK_NEUWARE shows where.",
-           wrong_answer(ability, device));
-    }
-    proved.insert(ability);
+    prove_required({kernel, ANYNPU_FLOAT32}, device, handle);
+    proved.insert({kernel, ANYNPU_FLOAT32});
   }
   for (const Ability ability : optional_abilities(device)) {
-    try {
-      if (proved.contains(ability) || examination.passes(ability)) {
-        proved.insert(ability);
-      } else {
-        support::log(ANYNPU_LOG_WARNING, wrong_answer(ability, device) + "; it is not used");
-      }
-    } catch (const Declined& declined) {
-      support::log(ANYNPU_LOG_DEBUG, declined.what());
-    }
+    if (!proved.contains(ability) && prove_optional(ability, device, handle))
+      proved.insert(ability);
+  }
+  if (!proved.contains(kWidenByScaling) && neuware().cnnlCastDataType &&
+      prove_optional(kWidenByCast, device, handle)) {
+    proved.insert(kWidenByCast);
   }
   return proved;
 }

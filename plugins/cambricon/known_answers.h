@@ -9,7 +9,8 @@
 namespace anynpu::cambricon {
 
 // Runs tiny ops on the current device, on a queue and memory of their own. Throws unless float32
-// copy, add, maximum and matmul are right; whatever else is missing or wrong is left out.
+// copy, add, maximum and matmul are right; any other variant that is missing, wrong or fails is
+// left out.
 std::set<Ability> prove_abilities(int device, cnnlHandle_t handle);
 
 }  // namespace anynpu::cambricon

@@ -49,7 +49,11 @@ void load_neuware() {
                                        .roots = {"/usr/local/neuware"},
                                        .subfolders = {"lib64"}};
   const sdk::Places places = installation.places(support::text_option("sdk_path"));
-  // The runtime comes first: the other two find it already loaded, wherever it is.
+  // Neuware's libraries have no search path of their own, so each is loaded before those that need
+  // it. These may instead come with the driver, where the loader finds them by itself.
+  for (const char* dependency : {"libcndev.so", "libcnbin.so", "libcndrv.so"}) {
+    sdk::Library::find(places, {dependency});
+  }
   const auto runtime = sdk::Library::open(places, {"libcnrt.so"});
   require_recent(runtime);
   const auto collectives = sdk::Library::open(places, {"libcncl.so"});

@@ -74,7 +74,8 @@ def test_a_missing_sdk_names_the_library_the_places_and_the_setting(tmp_path):
 )
 def test_neuware_home_finds_the_sdk_and_a_broken_one_is_explained(cncl, expected, tmp_path):
     (tmp_path / "lib64").mkdir()
-    for name, target in ({"cnrt": "libcnrt.so", "cnnl": "libcnnl.so", "cncl": cncl}).items():
+    intact = {name: f"lib{name}.so" for name in ("cndev", "cndrv", "cnrt", "cnnl")}
+    for name, target in {**intact, "cncl": cncl}.items():
         if target:
             (tmp_path / f"lib64/lib{name}.so").symlink_to(BUILD / "sim/neuware3/lib64" / target)
     outcome = run_alone(_start, env={"ANYNPU_PLUGIN": "cambricon", "NEUWARE_HOME": tmp_path})
@@ -87,7 +88,6 @@ def test_neuware_home_finds_the_sdk_and_a_broken_one_is_explained(cncl, expected
         ({"cnrt_major": 4}, "is CNRT 4.2.0; expected 6 or later"),
         ({"devices": 0}, "CNRT sees no MLU"),
         ({"cnnl_renumber": "tf32"}, "wrong answer to a known float32 matmul on MLU 0"),
-        ({"cnnl_renumber": "beta"}, "wrong answer to a known float32 matmul on MLU 0"),
         ({"cnnl_renumber": "add"}, "wrong answer to a known float32 add on MLU 0"),
     ],
 )
@@ -128,6 +128,56 @@ def test_what_the_sdk_gets_wrong_or_lacks_takes_another_route():
     assert (
         run_ranks(_routes, 2, env=least, device=True) == [["host", "host", "composed", "host"]] * 2
     )
+
+
+def _variant_routes(rank, size, failing_call=None):
+    """The variants of kernels that are not native. All give the CPU's result."""
+    import anynpu
+
+    with simulator.injected(failing_call or "none", FAULTS["cnnl"][0], times=-1):
+        anynpu.enable_device()
+    extremes = torch.tensor([1, 65504, torch.inf, -torch.inf])
+    matrix = torch.arange(4.0).view(2, 2)
+    cases = {
+        "widen": ("copy", torch.Tensor.float, extremes.half()),
+        "narrow": ("copy", torch.Tensor.half, 2 * extremes),
+        "half matmul": ("matmul", lambda x: x @ x, matrix.half()),
+        "matmul": ("matmul", lambda x: x @ x, matrix),
+        "matmul with bias": ("matmul", lambda x: x.addmm(x, x), matrix),
+        "product": ("eltwise", lambda x: anynpu.eltwise([x, x], "prod"), matrix),
+    }
+    left_out = set()
+    for name, (op, function, x) in cases.items():
+        on_card = x.npu()
+        anynpu.reset_stats()
+        result = function(on_card)
+        if not anynpu.stats().get(op, {}).get("native"):
+            left_out.add(name)
+        assert torch.equal(result.cpu(), function(x)), name
+    return left_out
+
+
+@pytest.mark.parametrize(
+    ("variables", "failing_call", "left_out"),
+    [
+        (env(3, chip="MLU370"), None, set()),
+        (env(3, chip="MLU370", cnnl_renumber="cast"), None, {"widen"}),
+        (env(cnnl_renumber="beta"), "cnnlMulN", {"matmul with bias", "product"}),
+    ],
+)
+def test_only_the_variant_that_fails_is_left_out(variables, failing_call, left_out):
+    assert run_alone(_variant_routes, failing_call, env=variables) == left_out
+
+
+def _copy_far_apart(rank, size):
+    corners = torch.empty(2**31 + 8, dtype=torch.uint8, device="npu").as_strided((2, 3), (2**31, 2))
+    values = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    corners.copy_(values.npu())
+    assert torch.equal(corners.contiguous().cpu(), values)
+
+
+def test_a_strided_copy_may_span_more_than_int_max_on_the_mlu300():
+    run_alone(_copy_far_apart, env=env(3, chip="MLU370"), device=True)
 
 
 # ---- Queued communication ----
@@ -222,7 +272,7 @@ def use_device():
     torch.npu.current_stream().query()
     torch.npu.mem_get_info()
     torch.npu.synchronize()
-    assert y.tolist() == [[16] * 4] * 4
+    assert y.minimum(y).half().float().tolist() == [[16] * 4] * 4
     del x, y, start, end
     empty_caches()
 
@@ -241,10 +291,7 @@ def _fail_local_calls(rank, size):
         anynpu.plugin, ["cnrtGetLibVersion", "cnclGetLibVersion", "cnrtGetDeviceCount"]
     ) | check_failures(
         anynpu.enable_device,
-        [
-            *("cnrtSetDevice", "cnrtQueueCreate", "cnrtMemcpy", "cnnlCreate"),
-            *("cnnlGetMinimumWorkspaceSize", "cnnlMinimum"),
-        ],
+        ["cnrtSetDevice", "cnrtQueueCreate", "cnrtMemcpy", "cnnlCreate"],
     )
     with simulator.settings(cnnl_renumber="add"):
         failed |= check_failures(anynpu.enable_device, ["cnnlDestroy", "cnrtQueueDestroy"])
@@ -294,8 +341,8 @@ def _fail_group_calls(rank, size):
 
 def test_an_error_in_any_call_reaches_python_and_leaks_nothing():
     failed = run_ranks(_fail_group_calls, 2, env=env(), device=True)[0]
-    for toolkit in CONFIGS:
-        failed |= run_alone(_fail_local_calls, env=env(toolkit))
+    for variables in (env(3, chip="MLU370"), env(4)):
+        failed |= run_alone(_fail_local_calls, env=variables)
     rows = re.findall(
         r"\), *\\?\s*(cn[\w, ]+)\)", (ROOT / "plugins/cambricon/declarations.h").read_text()
     )

@@ -14,7 +14,7 @@ from ranks import BUILD, launch, run_alone
 
 TO_DEVICE, ON_DEVICE, TO_HOST, ON_HOST = range(4)
 INVALID, STALE, NO_MEMORY, WRONG_DEVICE, WRONG_DIRECTION = 100006, 100014, 100100, 632006, 632013
-FLOAT, INT32, INT64, SUM, MAX = 0x12, 0x22, 0x23, 0, 2
+FLOAT, INT16, INT32, INT64, SUM, MAX = 0x12, 0x21, 0x22, 0x23, 0, 2
 BAD_PARAMETER = 3
 # Nothing runs until somebody waits for it.
 HELD_BACK = {"ANYNPU_SIM_LAG_MS": 600_000}
@@ -25,6 +25,8 @@ class Neuware:
 
     def __init__(self, toolkit=4):
         self.folder = BUILD / "sim" / f"neuware{toolkit}" / "lib64"
+        for dependency in ("cndev", "cndrv", "cnrt"):
+            ctypes.CDLL(str(self.folder / f"lib{dependency}.so"))
 
     def __getattr__(self, name):
         return getattr(ctypes.CDLL(str(self.folder / f"lib{name[:4]}.so")), name)
@@ -163,6 +165,7 @@ def check_cliques(sdk, toolkit):
     for count, dtype, op in ((0, FLOAT, SUM), (5, FLOAT, SUM), (1, 0, SUM), (1, FLOAT, 4)):
         assert sdk.cnclAllReduce(data, data, c_size_t(count), dtype, op, comm, None) == 7
     assert sdk.cnclGroupEnd() == 7
+    assert sdk.cnclAllReduce(data, data, one, INT16, SUM, comm, None) == 0x11
     wide = sdk.cnclAllReduce(data, data, one, INT64, SUM, comm, None)
     assert wide == (0x11 if toolkit == 3 else 0)
 
@@ -233,6 +236,19 @@ def _check_rules(rank, size, toolkit):
 @pytest.mark.parametrize("toolkit", [3, 4])
 def test_rules(toolkit):
     run_alone(_check_rules, toolkit, env=HELD_BACK)
+
+
+def _load_in_turn(rank, size):
+    folder = BUILD / "sim" / "neuware4" / "lib64"
+    for name, dependency in (("cnrt", "cndrv"), ("cnnl", "cndev")):
+        with pytest.raises(OSError, match=f"lib{dependency}.so"):
+            ctypes.CDLL(str(folder / f"lib{name}.so"))
+        for library in (dependency, name):
+            ctypes.CDLL(str(folder / f"lib{library}.so"))
+
+
+def test_the_libraries_do_not_find_their_dependencies():
+    run_alone(_load_in_turn)
 
 
 def _misuse_memory(rank, size):

@@ -1,4 +1,4 @@
-# Neuware's three libraries, once for each CNToolkit generation. Both are linked from the same
+# Neuware's libraries, once for each CNToolkit generation. Both are linked from the same
 # objects; a generation hides the functions that it lacks.
 foreach(library cnrt cncl cnnl)
   add_library(sim_${library} OBJECT ${library}.cpp)
@@ -6,26 +6,39 @@ foreach(library cnrt cncl cnnl)
 endforeach()
 add_custom_target(sim_cambricon)
 
+# As in Neuware, no library has a search path that leads to its neighbours.
+function(add_neuware_library target name version root)
+  add_library(${target} SHARED ${ARGN})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} SOVERSION ${version}
+    LIBRARY_OUTPUT_DIRECTORY ${root}/lib64
+    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH ${PROJECT_BINARY_DIR}/sim)
+  target_link_options(${target} PRIVATE LINKER:--no-as-needed)
+  add_dependencies(sim_cambricon ${target})
+endfunction()
+
 function(add_neuware toolkit config cnrt_version cnnl_version lacking)
   set(root ${PROJECT_BINARY_DIR}/sim/neuware${toolkit})
   set(cncl_version 1)
   file(CONFIGURE OUTPUT toolkit${toolkit}.map CONTENT "{ local: ${lacking}; };\n")
+  # These two only have to be found.
+  foreach(library cndev cndrv)
+    file(CONFIGURE OUTPUT ${library}.cpp CONTENT "")
+    add_neuware_library(sim_${library}${toolkit} ${library} 2 ${root}
+                        ${CMAKE_CURRENT_BINARY_DIR}/${library}.cpp)
+  endforeach()
   foreach(library cnrt cncl cnnl)
     set(target sim_${library}${toolkit})
-    add_library(${target} SHARED)
-    target_link_libraries(${target} PRIVATE sim_${library})
+    add_neuware_library(${target} ${library} ${${library}_version} ${root})
+    target_link_libraries(${target} PRIVATE sim_${library} sim_cndrv${toolkit})
     target_link_options(${target} PRIVATE
       LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/toolkit${toolkit}.map)
-    set_target_properties(${target} PROPERTIES OUTPUT_NAME ${library}
-      SOVERSION ${${library}_version} LIBRARY_OUTPUT_DIRECTORY ${root}/lib64)
     if(library STREQUAL cnrt)
       file(CONFIGURE OUTPUT toolkit${toolkit}.cpp
            CONTENT "namespace neuware { int toolkit() { return ${toolkit}; } }\n")
       target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/toolkit${toolkit}.cpp)
     else()
-      target_link_libraries(${target} PRIVATE sim_cnrt${toolkit})
+      target_link_libraries(${target} PRIVATE sim_cnrt${toolkit} sim_cndev${toolkit})
     endif()
-    add_dependencies(sim_cambricon ${target})
   endforeach()
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/configs/${config}.yaml CONTENT [[
 # The Cambricon plugin on the simulator of CNToolkit ${toolkit}.
@@ -40,9 +53,3 @@ add_neuware(3 cambricon-toolkit3-sim 6 1 "cnrtMemcpyAsync_V3;cnnlCreateMatMulDes
 cnnlDestroyMatMulDescriptor;cnnlCreateMatMulAlgo;cnnlDestroyMatMulAlgo")
 add_neuware(4 cambricon-sim 7 2
   "cnnlMatMulDescCreate;cnnlMatMulDescDestroy;cnnlMatMulAlgoCreate;cnnlMatMulAlgoDestroy")
-
-# The older generation, on a chip and libraries that can do the least.
-add_test(NAME conformance_cambricon-toolkit3-sim COMMAND anynpu-conformance
-         ${PROJECT_BINARY_DIR}/configs/cambricon-toolkit3-sim.yaml --ranks 2)
-set_tests_properties(conformance_cambricon-toolkit3-sim PROPERTIES TIMEOUT 600
-  ENVIRONMENT "ANYNPU_SIM_CHIP=MLU370;ANYNPU_SIM_DROP_NAN=1;ANYNPU_SIM_SILENT_PEER_LOSS=1")

@@ -1,6 +1,7 @@
 // libcnnl.so
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <map>
 
 #include "sim_cambricon/neuware.h"
@@ -29,6 +30,7 @@ enum Code : int {
 enum Attribute : int { kComputeType = 0, kTransA = 3, kTransB = 4, kAllowTf32 = 10, kUseBeta = 11 };
 constexpr int kLayoutArray = 4;
 constexpr int kFloatCode = 2;
+constexpr int kHalfToFloatWithInfinity = 129;
 constexpr size_t kWorkspaceBytes = 192;  // every kernel that may ask for some does
 
 struct Handle {
@@ -77,6 +79,8 @@ int destroy(std::string_view name, sim::Handles<T>& kind, void* handle) {
 bool is_renumbered(std::string_view value) {
   return sim::text_setting("cnnl_renumber", "") == value;
 }
+
+bool is_mlu300() { return neuware::chip().major == 3; }
 
 Type type_of(int code) {
   static const auto& types = *new std::map<int, Type>{
@@ -163,6 +167,16 @@ void require_addable(Type a, Type b, Type out, Type compute) {
           "no addition of these types");
 }
 
+// torch_mlu needs a special cast to keep infinity on the MLU300. No other kernel is trusted to.
+Tensor as_operand(const Tensor& input, Type out) {
+  if (!is_mlu300() || input.type != Type::kFloat16 || out != Type::kFloat32) return input;
+  std::vector<double> values = sim::read(input);
+  for (double& value : values) value = std::clamp(value, -65504.0, 65504.0);
+  Tensor finite = Tensor::scratch(out, input.shape);
+  sim::write(values, finite);
+  return finite;
+}
+
 Problem problem_of(const void* matmul, const void* a, const void* b) {
   return std::tuple(*matmuls.get(matmul), layout_of(a).shape, layout_of(b).shape);
 }
@@ -236,7 +250,24 @@ int cnnlCopy_v2(void* handle, void* from_layout, const void* from_data, void* to
     const Tensor from = strided(from_layout, from_data);
     const Tensor to = strided(to_layout, to_data);
     require(from.type == to.type && from.shape == to.shape, "the types or shapes differ");
+    const size_t span = std::max(from.buffer.size, to.buffer.size) / sim::bytes_of(to.type);
+    const bool has_strides =
+        from.strides != to.strides || to.strides != sim::contiguous_strides(to.shape);
+    require(!is_mlu300() || !has_strides || span <= INT_MAX, "a strided tensor spans too much");
     launch(handle, workspace, bytes, [=] { sim::copy(from, to); });
+  });
+}
+
+int cnnlCastDataType(void* handle, void* from_layout, const void* from_data, int cast,
+                     void* to_layout, void* to_data) {
+  return api(__func__, [&] {
+    const Tensor from = dense(from_layout, from_data);
+    const Tensor to = dense(to_layout, to_data);
+    require(cast == kHalfToFloatWithInfinity && !is_renumbered("cast"),
+            "only the value of one cast is known");
+    require(from.type == Type::kFloat16 && to.type == Type::kFloat32 && from.shape == to.shape,
+            "the tensors do not fit the cast");
+    neuware::queue_of(handle_of(handle)->queue)->enqueue([=] { sim::copy(from, to); });
   });
 }
 
@@ -274,7 +305,8 @@ int cnnlOpTensor(void* handle, void* descriptor, const void* alpha1, void* a_lay
     const sim::Binary how{.op = is_renumbered("add") ? sim::Reduce::kProduct : sim::Reduce::kSum,
                           .alpha = sim::decode(*compute, alpha1),
                           .beta = sim::decode(*compute, alpha2)};
-    launch(handle, workspace, bytes, [=] { sim::binary(how, a, b, c); });
+    launch(handle, workspace, bytes,
+           [=] { sim::binary(how, as_operand(a, c.type), as_operand(b, c.type), c); });
   });
 }
 
@@ -387,7 +419,7 @@ int cnnlMatMul_v2(void* handle, void* matmul, void* algorithm, const void* alpha
     require(a.shape[1] == b.shape[0] && d.shape == Dims{a.shape[0], b.shape[1]},
             "the shapes do not multiply");
     require(!sim::is_integer(a.type) && a.type == b.type &&
-                (d.type == a.type || d.type == Type::kFloat32),
+                (d.type == a.type || (d.type == Type::kFloat32 && neuware::toolkit() > 3)),
             "no matmul of these types");
     require(!d.buffer.overlaps(a.buffer) && !d.buffer.overlaps(b.buffer), "d overlaps an input");
 

@@ -2,12 +2,13 @@
 // constants, from Cambricon's headers, and share nothing with the plugin.
 //
 // Settings, beside those of the engine:
-//   chip           MLU370 (no bfloat16 or TF32), MLU570 or MLU590 (MLU590)
+//   chip           MLU370, MLU570 or MLU590 (MLU590). The MLU370 has no bfloat16 or TF32, loses
+//                  a float16 infinity in a mixed addition, and limits the span of a copy
 //   notifiers      how many may be alive (1024)
 //   cnrt_major     the version that CNRT reports (6 or 7)
 //   cncl_int64     whether CNCL has the 64-bit integers (0 in CNToolkit 3, 1 in 4)
 //   cnnl_mixed     whether OpTensor takes float32 beside a half type (1)
-//   cnnl_renumber  "tf32", "beta" or "add": that enum value means something else
+//   cnnl_renumber  "tf32", "beta", "add" or "cast": that enum value means something else
 #pragma once
 
 #include <memory>
