@@ -68,6 +68,22 @@ void check_case(Target& target, const FusedCase& spec) {
   arena.run([&] { target.run(op); });
 }
 
+// Rank 0's product is 2^16 plus the group's size, and the last rank's is -2^16. The average keeps
+// a device's own fused op away, which sums in float16.
+void check_cancellation(Target& target, anynpu_op_kind kind) {
+  const int64_t rows = target.size;
+  const Number sign = target.rank == 0 ? 1 : target.rank == target.size - 1 ? -1 : 0;
+  Arena& arena = target.fresh_arena();
+  const Tensor row = arena.tensor(ANYNPU_FLOAT16, {2}, {256, 1});
+  const std::array inputs{
+      broadcast_to(row, Shape{rows, 2}),
+      arena.tensor(ANYNPU_FLOAT16, {2, 1}, {256 * sign, target.rank == 0 ? Number(rows) : 0})};
+  const Tensor y =
+      arena.tensor(ANYNPU_FLOAT16, {kind == ANYNPU_OP_MATMUL_ALL_REDUCE ? rows : 1, 1});
+  arena.expect(y, {Values(element_count(y), 1)});
+  arena.run([&] { target.run(make_op(kind, inputs, {&y, 1}, ANYNPU_AVG)); });
+}
+
 }  // namespace
 
 void check_fused(Section& section, Target& target) {
@@ -78,6 +94,10 @@ void check_fused(Section& section, Target& target) {
   };
   for (const anynpu_op_kind kind : {ANYNPU_OP_MATMUL_ALL_REDUCE, ANYNPU_OP_MATMUL_REDUCE_SCATTER,
                                     ANYNPU_OP_ALL_GATHER_MATMUL}) {
+    if (kind != ANYNPU_OP_ALL_GATHER_MATMUL && target.size > 1 && target.takes_any_layout()) {
+      section.check(std::format("{} float16, products that overflow and cancel", name_of(kind)),
+                    [&] { check_cancellation(target, kind); });
+    }
     for (const anynpu_dtype dtype : kMatmulDtypes) {
       check("", {kind, dtype});
       check(", bias", {.kind = kind, .dtype = dtype, .has_bias = true});

@@ -25,7 +25,9 @@ Checks the plugin that CONFIG chooses (default: ANYNPU_CONFIG, else the cpu plug
   --ranks N       the largest group, if there are that many devices (3)
   --filter TEXT   only the cases whose "section: name" contains TEXT
   --timeout S     the longest wait for a peer, in seconds (120)
-  --verbose       also list the cases that passed or are unsupported
+  --routes FILE   also fail a case that takes another route than FILE gives it
+  --variant NAME  the chip and SDK whose rules in that file apply
+  --verbose       also list the other cases, each with its route
 )";
 
 int parse_number(std::string_view option, std::string_view text, int most) {
@@ -68,16 +70,22 @@ bool run_in_processes(int count, const std::function<void(int)>& body) {
 }
 
 int run(int argc, char** argv) {
-  constexpr std::array<option, 6> kOptions{{{"ranks", required_argument, nullptr, 'r'},
+  constexpr std::array<option, 8> kOptions{{{"ranks", required_argument, nullptr, 'r'},
                                             {"filter", required_argument, nullptr, 'f'},
                                             {"timeout", required_argument, nullptr, 't'},
+                                            {"routes", required_argument, nullptr, 'p'},
+                                            {"variant", required_argument, nullptr, 'c'},
                                             {"verbose", no_argument, nullptr, 'v'},
                                             {"help", no_argument, nullptr, 'h'}}};
   Settings settings;
+  std::optional<std::string> routes;
+  std::string variant;
   for (int key = 0; (key = getopt_long(argc, argv, "hv", kOptions.data(), nullptr)) != -1;) {
     if (key == 'r') settings.ranks = parse_number("--ranks", optarg, 16);
     if (key == 'f') settings.filter = optarg;
     if (key == 't') settings.timeout_s = parse_number("--timeout", optarg, 86'400);
+    if (key == 'p') routes = optarg;
+    if (key == 'c') variant = optarg;
     if (key == 'v') settings.verbose = true;
     if (key == 'h' || key == '?') {
       std::cout << kUsage;
@@ -86,6 +94,7 @@ int run(int argc, char** argv) {
   }
   if (argc - optind > 1)
     fail(ANYNPU_INVALID_ARGUMENT, "got {} configs; expected one", argc - optind);
+  if (routes) settings.pins.emplace(*routes, variant);
   if (optind < argc) configure(argv[optind]);
 
   std::string folder = std::filesystem::temp_directory_path() / "anynpu-conformance-XXXXXX";

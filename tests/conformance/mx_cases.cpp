@@ -18,6 +18,12 @@ struct MxMatrix {
     for (auto block = values.begin(); block != values.end(); block += kBlock) {
       Number most = 0;
       for (const Number value : std::span(block, kBlock)) most = std::max(most, std::abs(value));
+      if (std::any_of(block, block + kBlock, [](Number value) { return std::isnan(value); })) {
+        result.scales.push_back(255);
+        result.elements.insert(result.elements.end(), kBlock, 0);
+        continue;
+      }
+      most = std::min(most, 0x1p128L);
       const int exponent =
           most == 0 ? -kScaleBias : std::max(std::ilogb(most) - largest_exponent, -kScaleBias);
       result.scales.push_back(exponent + kScaleBias);
@@ -81,12 +87,33 @@ MxMatrix random_matrix(anynpu_dtype format, int64_t rows, int64_t k, uint64_t se
   return MxMatrix::quantize(format, rows, k, blocks_of(ANYNPU_FLOAT32, rows * k, seed));
 }
 
-void check_quantize(Target& target, anynpu_dtype format, anynpu_dtype dtype, int64_t k) {
-  constexpr int64_t kRows = 7;
-  const Values values = blocks_of(dtype, kRows * k, 1);
+// Rows of one block each: at both ends of the range, and just above a tie of either format.
+Values extreme_blocks(anynpu_dtype dtype) {
+  Values values;
+  const auto add_block = [&](int exponent, const Values& first) {
+    Values block = random_values(dtype, kBlock, values.size());
+    for (Number& value : block) value = std::scalbn(value, exponent);
+    std::ranges::copy(first, block.begin());
+    for (const Number value : block) values.push_back(rounded(value, dtype));
+  };
+  const int top = dtype == ANYNPU_FLOAT16 ? 15 : 127;
+  add_block(top, {INFINITY, -INFINITY});
+  add_block(top, {});
+  add_block(0, {-INFINITY});
+  add_block(0, {1, NAN, INFINITY});
+  add_block(-200, {0.0, -0.0});
+  for (const int exponent : {-20, -117, -118, -123, -124, -126, -130}) add_block(exponent, {});
+  const Number above = 1 + epsilon(dtype);
+  add_block(0, {4, 2.5 * above, -1.25 * above, 1.0625 * above, 0.25 * above});
+  return values;
+}
+
+void check_quantize(Target& target, anynpu_dtype format, anynpu_dtype dtype, int64_t k,
+                    const Values& values) {
+  const int64_t rows = std::ssize(values) / k;
   Arena& arena = target.fresh_arena();
-  const Tensor x = arena.tensor(dtype, {kRows, k}, values);
-  const auto outputs = MxMatrix::quantize(format, kRows, k, values).place(arena, true);
+  const Tensor x = arena.tensor(dtype, {rows, k}, values);
+  const auto outputs = MxMatrix::quantize(format, rows, k, values).place(arena, true);
   arena.run([&] { target.run(make_op(ANYNPU_OP_MX_QUANTIZE, {&x, 1}, outputs)); });
 }
 
@@ -129,9 +156,13 @@ void check_mx_matmul(Target& target, const MxMatrix& a, const MxMatrix& b, anynp
 void check_mx(Section& section, Target& target) {
   for (const anynpu_dtype format : {ANYNPU_FLOAT4_E2M1_X2, ANYNPU_FLOAT8_E4M3FN}) {
     for (const anynpu_dtype dtype : {ANYNPU_FLOAT16, ANYNPU_BFLOAT16, ANYNPU_FLOAT32}) {
+      section.check(std::format("mx_quantize {}, {}, extremes", name_of(format), name_of(dtype)),
+                    [&] { check_quantize(target, format, dtype, kBlock, extreme_blocks(dtype)); });
       for (const int64_t k : {96, 128}) {
         const std::string what = std::format("{}, {}, K={}", name_of(format), name_of(dtype), k);
-        section.check("mx_quantize " + what, [&] { check_quantize(target, format, dtype, k); });
+        section.check("mx_quantize " + what, [&] {
+          check_quantize(target, format, dtype, k, blocks_of(dtype, 7 * k, 1));
+        });
         section.check("mx_dequantize " + what, [&] { check_dequantize(target, format, dtype, k); });
         for (const int64_t m : {1, 21}) {
           section.check(std::format("mx_matmul {}, M={}", what, m), [&] {

@@ -133,6 +133,7 @@ void check_eltwises(Section& section, Target& target) {
     };
     check(", rounded once", {.dtype = dtype, .inputs = 5, .edit = lose_ones});
   }
+  check(", weighted by almost 1", {.dtype = ANYNPU_FLOAT64, .weights = {1, 1 + 0x1p-40}});
   check(", past 2^53", {.dtype = ANYNPU_INT64, .edit = [](std::vector<Values>& values) {
                           for (Number& value : values[0]) value += 0x1p61L;
                         }});
@@ -149,6 +150,7 @@ struct MatmulCase {
   std::vector<double> scalars;
   anynpu_dtype output_dtype = dtype;
   int64_t batch = 0;
+  Number magnitude = 1;  // of x and w; a power of two
 };
 
 void check_matmul(Target& target, const MatmulCase& spec) {
@@ -160,8 +162,10 @@ void check_matmul(Target& target, const MatmulCase& spec) {
     to.insert(to.end(), more.begin(), more.end());
   };
   for (int64_t i = 0; i < std::max<int64_t>(spec.batch, 1); ++i) {
-    const Values x_part = random_values(spec.dtype, m * k, 10 + i);
-    const Values w_part = random_values(spec.dtype, k * n, 20 + i);
+    Values x_part = random_values(spec.dtype, m * k, 10 + i);
+    Values w_part = random_values(spec.dtype, k * n, 20 + i);
+    for (Number& value : x_part) value *= spec.magnitude;
+    for (Number& value : w_part) value *= spec.magnitude;
     Expected part{Values(m * n), Values(m * n)};
     accumulate(part, product(x_part, w_part, m, k, n, spec.dtype),
                spec.scalars.empty() ? 1 : spec.scalars[0], spec.output_dtype);
@@ -208,9 +212,17 @@ void check_matmuls(Section& section, Target& target) {
     check(", alpha", {.dtype = dtype, .scalars = {0.5, 0}});
     check(", alpha, beta, bias", {.dtype = dtype, .bias_dims = 1, .scalars = {-2, 0.5}});
     check(", alpha, beta, whole bias", {.dtype = dtype, .bias_dims = 2, .scalars = {0.5, 2}});
+    // No scalar and no product on its way may be rounded to a half type, or taken for 0.
+    check(", large alpha", {.dtype = dtype, .m = 1, .k = 1, .n = 1, .scalars = {66000, 0}});
+    for (const int bias_dims : {0, 1}) {
+      check(bias_dims != 0 ? ", small alpha, bias" : ", small alpha",
+            {.dtype = dtype, .bias_dims = bias_dims, .scalars = {0x1p-24, 1}, .magnitude = 1024});
+    }
     check(", batch", {.dtype = dtype, .batch = 3});
     if (!is_half(dtype)) continue;
     check(", to float32", {.dtype = dtype, .output_dtype = ANYNPU_FLOAT32});
+    check(", w transposed, to float32",
+          {.dtype = dtype, .w_layout = Layout::kTransposed, .output_dtype = ANYNPU_FLOAT32});
     check(", bias, to float32", {.dtype = dtype, .bias_dims = 1, .output_dtype = ANYNPU_FLOAT32});
   }
 }

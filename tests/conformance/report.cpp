@@ -13,7 +13,10 @@ namespace anynpu::conformance {
 namespace {
 
 // From best to worst. A case that only started is the one in which its process ended.
-enum Outcome : int { kPassed, kUnsupported, kStarted, kFailed };
+enum Outcome : int { kNative, kComposed, kHost, kUnsupported, kStarted, kFailed };
+static_assert(kHost == static_cast<int>(Route::kHost));
+
+thread_local Route worst_route = Route::kNative;
 
 void append(const Settings& settings, Outcome outcome, int rank, const std::string& section,
             const std::string& name, std::string detail = {}) {
@@ -24,13 +27,16 @@ void append(const Settings& settings, Outcome outcome, int rank, const std::stri
 
 }  // namespace
 
+void note_route(Route route) { worst_route = std::max(worst_route, route); }
+
 bool Section::attempt(const std::string& name, const std::function<void()>& body) {
   if (ended_) return false;
   append(settings_, kStarted, rank_, title_, name);
   alarm(2 * settings_.timeout_s);  // ends a call that ignores its deadline
   try {
+    worst_route = Route::kNative;
     body();
-    append(settings_, kPassed, rank_, title_, name);
+    append(settings_, static_cast<Outcome>(worst_route), rank_, title_, name);
     return true;
   } catch (const Unsupported&) {
     append(settings_, kUnsupported, rank_, title_, name);
@@ -69,15 +75,21 @@ bool print_report(const Settings& settings) {
   for (const auto& [key, ranks] : cases) {
     const auto worst =
         std::ranges::max_element(ranks, {}, [](const auto& entry) { return entry.second.first; });
-    const int column = std::min<int>(worst->second.first, kStarted);
-    ++counts[key.first].at(column);
+    const auto& [section, name] = key;
+    auto [result, failure] = worst->second;
+    const std::string_view route = result <= kHost ? kRouteNames.at(result) : "unsupported";
+    if (settings.pins && result <= kUnsupported) {
+      failure = settings.pins->objection(section, name, route);
+      if (!failure.empty()) result = kFailed;
+    }
+    const int column = result <= kHost ? 0 : result == kUnsupported ? 1 : 2;
+    ++counts[section].at(column);
     ++total.at(column);
-    if (column == kStarted) {
-      std::cout << std::format("FAILED {}: {}: on rank {}: {}\n", key.first, key.second,
-                               worst->first, worst->second.second);
+    if (result > kUnsupported) {
+      std::cout << std::format("FAILED {}: {}: on rank {}: {}\n", section, name, worst->first,
+                               failure);
     } else if (settings.verbose) {
-      std::cout << std::format("{} {}: {}\n", column == kPassed ? "passed" : "unsupported",
-                               key.first, key.second);
+      std::cout << std::format("{} {}: {}\n", route, section, name);
     }
   }
   const auto print_row = [](std::string_view title, const auto& row) {

@@ -3,9 +3,12 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "anynpu/error.h"
+#include "anynpu/stats.h"
+#include "pins.h"
 
 namespace anynpu::conformance {
 
@@ -21,12 +24,16 @@ void require(bool condition, std::format_string<Args...> text, Args&&... args) {
   if (!condition) throw WrongResult{std::format(text, std::forward<Args>(args)...)};
 }
 
+// A case has the worst route that its thread notes while it runs.
+void note_route(Route route);
+
 struct Settings {
   std::filesystem::path folder;  // for the outcomes and the rendezvous
   std::string filter;
   int ranks = 3;
   int timeout_s = 120;
   bool verbose = false;
+  std::optional<Pins> pins;
 };
 
 class Section {
@@ -49,7 +56,8 @@ class Section {
   bool ended_ = false;
 };
 
-// Prints each failure and a table of counts. A case has the worst outcome of its ranks.
+// Prints each failure and a table of counts. A case has the worst outcome of its ranks, and fails
+// on another route than its pinned one.
 bool print_report(const Settings& settings);
 
 }  // namespace anynpu::conformance

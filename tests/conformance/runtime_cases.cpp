@@ -76,7 +76,7 @@ void check_memory(Section& section, Target& target) {
     });
     section.check(std::format("copy {} bytes of pageable memory", bytes), [&] {
       Arena& arena = target.fresh_arena();
-      const Tensor tensor = arena.tensor(ANYNPU_UINT8, {bytes});
+      const Tensor tensor = arena.tensor(ANYNPU_UINT8, {bytes}, Layout::kOffset);
       const std::vector<uint8_t> sent(values.begin(), values.end());
       std::vector<uint8_t> received(bytes);
       arena.expect(tensor, {values});

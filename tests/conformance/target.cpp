@@ -141,8 +141,10 @@ class CoreTarget final : public Target {
     size = group_->size();
   }
 
-  void run(const Op& op) override { group_ ? group_->run(op, context) : anynpu::run(op, context); }
-  void run(const Collective& c, bool /*uneven*/) override { group_->run(c, context); }
+  void run(const Op& op) override {
+    note_route(group_ ? group_->run(op, context) : anynpu::run(op, context));
+  }
+  void run(const Collective& c, bool /*uneven*/) override { note_route(group_->run(c, context)); }
 
   void run(const GraphPlan& plan, std::span<const Tensor> inputs,
            std::span<const std::vector<Tensor>> output_sets) override {
@@ -155,7 +157,7 @@ class CoreTarget final : public Target {
         graph.matmul(operands[0], operands[1], transpose[0], transpose[1]);
     }
     for (const int32_t result : plan.results) graph.output(result);
-    for (const auto& outputs : output_sets) graph.run(inputs, outputs, context);
+    for (const auto& outputs : output_sets) note_route(graph.run(inputs, outputs, context));
   }
 
   void exchange(std::span<const Message> messages) override {

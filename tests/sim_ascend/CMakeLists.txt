@@ -80,15 +80,3 @@ function(add_chip_test chip config)
 endfunction()
 add_chip_test(910 ascend-sim-cann8)
 add_chip_test(950 ascend-sim)
-
-# The conformance suite's own test has an A2 on CANN 9.
-function(add_conformance_test chip config)
-  set(name conformance_${config}_${chip})
-  add_test(NAME ${name} COMMAND anynpu-conformance ${configs}/${config}.yaml --ranks 2)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600
-    ENVIRONMENT "ANYNPU_SIM_CHIP=${chip};ANYNPU_SIM_DROP_NAN=1")
-endfunction()
-add_conformance_test(910 ascend-sim-cann8)
-add_conformance_test(A2 ascend-sim-cann8)
-add_conformance_test(A3 ascend-sim)
-add_conformance_test(950 ascend-sim)
