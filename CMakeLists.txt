@@ -6,6 +6,7 @@ project(anynpu VERSION ${version} LANGUAGES C CXX)
 
 option(ANYNPU_TORCH "Build the PyTorch extension" ON)
 option(ANYNPU_TESTS "Build the tests, simulators, examples and benchmarks" OFF)
+option(ANYNPU_UNITY "Compile the files of one folder as one, where a target allows it" ON)
 set(ANYNPU_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
 
 include(cmake/Settings.cmake)

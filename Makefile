@@ -1,6 +1,7 @@
 # Every target sets up what it needs. `make test` and `make lint` are what CI runs.
 
 JOBS ?= $(shell nproc)
+ANYNPU_FUZZ_SCALE ?= 30
 ENV := $(CURDIR)/.conda
 ENV_READY := $(ENV)/.ready
 PYTHON := $(ENV)/bin/python
@@ -16,7 +17,8 @@ CONFIGURE = cmake -G Ninja -S . -DANYNPU_TOOLCHAIN="$(TOOLS)" \
 	-DANYNPU_TESTS=ON
 CPP_FILES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.c')
 
-.PHONY: build demo test test-cpp test-python test-sanitizers opinfo soak lint format bench wheel clean
+.PHONY: build demo test test-cpp test-python test-sanitizers fuzz opinfo soak lint format bench \
+	wheel clean
 .NOTPARALLEL:
 
 # The .pth file puts the built package on the environment's path.
@@ -37,7 +39,9 @@ build/python/.metadata: pyproject.toml | build/build.ninja
 build: $(ENV_READY) build/python/.metadata
 	cmake --build build -j $(JOBS) $(if $(TARGETS),--target $(TARGETS))
 
-demo: build
+# Only what the demo loads. A prerequisite would leave `make demo test` half built.
+demo:
+	$(MAKE) build TARGETS="_C anynpu_cpu"
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
 		--nproc-per-node 2 examples/demo.py
 
@@ -48,6 +52,9 @@ test-cpp: build
 
 test-python: build
 	$(PYTHON) -m pytest
+
+fuzz: build
+	ANYNPU_FUZZ_SCALE=$(ANYNPU_FUZZ_SCALE) $(PYTHON) -m pytest tests/python/test_differential_*.py
 
 opinfo: build
 	OMP_NUM_THREADS=1 $(PYTHON) tests/python/opinfo.py
@@ -60,12 +67,12 @@ test-sanitizer-%: $(ENV_READY)
 	ctest --test-dir build/$* --output-on-failure -L sanitized
 COMMA := ,
 
-lint: build/build.ninja
+lint: $(ENV_READY)
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check .
 	ruff check .
 	mypy
-	cmake build
+	$(CONFIGURE) -B build/lint -DANYNPU_UNITY=OFF
 	scripts/clang-tidy.sh $(JOBS) $(filter %.cpp,$(CPP_FILES))
 
 format: $(ENV_READY)

@@ -39,6 +39,22 @@ function(anynpu_add_subdirectories parent)
   endforeach()
 endfunction()
 
+# Compiles a target's files in one unit for each folder. PyTorch's headers and std::format take
+# most of a file's time, and are then compiled once. Private names must be unique in a folder.
+function(anynpu_compile_by_folder target)
+  if(ANYNPU_SANITIZE OR NOT ANYNPU_UNITY)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${name})
+  endforeach()
+endfunction()
+
 # Puts a target in a folder of the package, in the build tree and when installed.
 function(anynpu_package_target target folder)
   set_target_properties(${target} PROPERTIES

@@ -15,6 +15,7 @@ target_compile_definitions(anynpu_boost_dll INTERFACE BOOST_DLL_USE_STD_FS)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(anynpu_core SHARED ${sources})
 add_library(anynpu::core ALIAS anynpu_core)
+anynpu_compile_by_folder(anynpu_core)
 target_include_directories(anynpu_core PRIVATE src)
 target_link_libraries(anynpu_core
   PUBLIC anynpu_abi Threads::Threads

@@ -25,6 +25,9 @@ target_link_libraries(anynpu_libtorch INTERFACE
 # The ops and the backend.
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp csrc/backend/*.cpp)
 add_library(anynpu_torch SHARED ${sources})
+anynpu_compile_by_folder(anynpu_torch)
+# Its kernels have the names of their autograd wrappers.
+set_property(SOURCE csrc/ops/matmul.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(anynpu_torch PUBLIC anynpu_libtorch)
 anynpu_package_target(anynpu_torch lib)
 
@@ -40,6 +43,7 @@ function(anynpu_add_python_module name folder)
 endfunction()
 
 anynpu_add_python_module(_C csrc/python)
+anynpu_compile_by_folder(_C)
 # Apart from _C, because loading it claims PrivateUse1.
 anynpu_add_python_module(_device csrc/device)
 

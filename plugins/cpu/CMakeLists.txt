@@ -5,6 +5,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 # A target of its own, because the transport's tests link it directly.
 file(GLOB transport_sources CONFIGURE_DEPENDS comm/*.cpp simd/reduce*.cpp)
 add_library(anynpu_cpu_transport OBJECT ${transport_sources})
+anynpu_compile_by_folder(anynpu_cpu_transport)
 set_target_properties(anynpu_cpu_transport PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(anynpu_cpu_transport PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(anynpu_cpu_transport PUBLIC anynpu::abi Boost::headers hwy::hwy)
