@@ -30,6 +30,10 @@ std::string utf16(std::string_view text, bool big_endian) {
   return result;
 }
 
+std::string utf32(std::string_view text, bool big_endian) {
+  return utf16(utf16(text, big_endian).substr(2), big_endian).substr(2);
+}
+
 std::string repeated(std::string_view text, size_t count) {
   return replaced(std::string(count, '*'), '*', text);
 }
@@ -40,6 +44,8 @@ TEST(Config, LoadsTheSameHoweverItWasSaved) {
   for (const std::string& text :
        {clean, windows, "\xEF\xBB\xBF" + windows, utf16(windows, false), utf16(clean, true),
         replaced(clean, '\n', "  # note\n\n"), "---\n" + clean + "...\n", clean + "---\n",
+        utf32(clean, false), utf32(windows, true), utf16(clean, false).substr(2),
+        "# note\r" + clean, utf16("# note\r" + replaced(clean, '\n', "\r"), false),
         replaced(clean, '\n', "\r"), clean.substr(0, clean.size() - 1)}) {
     SCOPED_TRACE(text);
     const Scratch scratch;
@@ -63,6 +69,16 @@ TEST(Config, EmptySectionsMeanTheDefaults) {
   }
 }
 
+TEST(Config, ValuesMayBeQuotedOrWrapped) {
+  for (const std::string value :
+       {"\"a b\"", "'a b' # it's \"so", "a\n    b", "\"a\n    b\"", ">-\n    a\n    b"}) {
+    const Scratch scratch;
+    const Config config = load_config(scratch.write("dump:\n  dir: " + value + "\nplugin: ascend"));
+    EXPECT_EQ(config.dump->dir, scratch.folder() / "a b") << value;
+    EXPECT_EQ(config.plugin.value, "ascend") << value;
+  }
+}
+
 TEST(Config, ErrorsNameTheLineAndTheCause) {
   const std::pair<std::string, std::string> cases[] = {
       {"plugin: cpu\nplugn: x", ":2: plugn: unknown key 'plugn'; expected one of: plugin, plugins"},
@@ -77,6 +93,21 @@ TEST(Config, ErrorsNameTheLineAndTheCause) {
       {"plugin: cpu\n---\nplugin: ascend", ":3: invalid YAML: expected a single YAML document"},
       {"plugins:\n  cpu:\n\toptions:", "YAML indents with spaces"},
       {"plugin:\u00a0cpu\nplugins:", "no-break spaces"},
+      {"dump:\n  dir: \"x\nplugin: ascend\n", ":2: invalid YAML: this value runs to the end"},
+      {"dump:\n  dir: 'x\nplugin: ascend", ":2: invalid YAML: this value runs to the end"},
+      {"plugin: cpu\ndump:\n  dir: \"x\n# note\n", ":3: invalid YAML: this value runs to the end"},
+      {"dump: {dir: \"x}\nplugin: ascend\n", ":1: invalid YAML: this value runs to the end"},
+      {utf16("dump:\n  dir: \"x\nplugin: ascend\n", false), ":2: invalid YAML: this value runs"},
+      {"dump:\n  dir: \"x\nplugin: ascend\n# 19\"\n",
+       ":2: invalid YAML: this value takes in the key on line 3"},
+      {"dump:\n  dir: >\n    x\n    tensors: true\n",
+       ":2: invalid YAML: this value takes in the key on line 4"},
+      {"plugins: {cpu: {options: {avx512:false}}}",
+       ":1: plugins.cpu.options.avx512:false: expected 'key: value'"},
+      {"plugins: {cpu: {options: {avx512=false}}}", "expected 'key: value'"},
+      {"dump:\n\x04\nplugin: ascend\n", ":2: invalid YAML: control character 0x04"},
+      {"plugins:\n  ascend:\n    options:\n      plugin: ascend",
+       ":4: plugins.ascend.options.plugin: expected this key with no indentation"},
       {",", ":1: invalid YAML"},
       {"dump: {tensors: true}", ":1: dump: expected a 'dir'"},
       {"dump:\n  tensors: maybe", ":2: dump.tensors: expected true or false, got 'maybe'"},

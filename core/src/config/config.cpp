@@ -16,6 +16,8 @@ PluginConfig read_plugin(const YamlEntry& section, const std::filesystem::path& 
       continue;
     }
     for (const YamlEntry& option : entry.entries()) {
+      // Options are checked when their plugin starts, and without this key it never would.
+      if (option.key() == "plugin") option.refuse("expected this key with no indentation");
       if (!option.empty()) plugin.options[option.key()] = option.scalar();
     }
   }

@@ -3,39 +3,19 @@
 #include <yaml-cpp/eventhandler.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
-#include <memory>
+#include <set>
 #include <sstream>
-#include <system_error>
 
 #include "anynpu/error.h"
+#include "config/text_file.h"
 
 namespace anynpu {
 namespace {
 
-constexpr size_t kMaxBytes = size_t{1} << 20;
 constexpr int kMaxDepth = 16;
 constexpr size_t kMaxEntries = 256;  // also bounds what aliases can expand to
-
-std::string read_limited(const std::filesystem::path& file) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> stream(std::fopen(file.c_str(), "rbe"), std::fclose);
-  std::string text(kMaxBytes + 1, '\0');
-  if (stream) text.resize(std::fread(text.data(), 1, text.size(), stream.get()));
-  if (!stream || std::ferror(stream.get()) != 0) {
-    fail(ANYNPU_INVALID_ARGUMENT, "{}: cannot read the config: {}", file.string(),
-         std::generic_category().message(errno));
-  }
-  if (text.size() > kMaxBytes) {
-    fail(ANYNPU_INVALID_ARGUMENT, "{}: the config is too large; expected at most 1 MiB",
-         file.string());
-  }
-  // yaml-cpp misses lines that end in a lone CR. Text with a NUL byte is UTF-16 or UTF-32.
-  if (text.find_first_of(std::string_view("\n\0", 2)) == std::string::npos) {
-    std::ranges::replace(text, '\r', '\n');
-  }
-  return text;
-}
+// yaml-cpp lets the end of the file close a quote. This comment, put last, then lands in a value.
+constexpr std::string_view kLastComment = "# anynpu: end of the config";
 
 // What an editor doesn't show, and the parser's message doesn't name.
 std::string_view invisible_cause(const std::string& text) {
@@ -44,9 +24,38 @@ std::string_view invisible_cause(const std::string& text) {
   return "";
 }
 
-// Refuses deep nesting, and a second document, which YAML::Load would silently drop.
+bool starts_with_key(std::string_view line) {
+  constexpr std::string_view kNameLetters = "abcdefghijklmnopqrstuvwxyz0123456789_\"'";
+  const size_t name = line.find_first_not_of(" \t");
+  const size_t colon = line.find_first_not_of(kNameLetters, name);
+  if (colon == std::string_view::npos || colon == name) return false;
+  return line.substr(colon) == ":" || line.substr(colon).starts_with(": ");
+}
+
+// Refuses deep nesting, and what YAML::Load would silently drop: a second document, and keys that
+// an earlier value takes in as text.
 class OutlineCheck : public YAML::EventHandler {
  public:
+  void run(const std::string& text) {
+    std::istringstream stream(std::format("{}\n{}\n", text, kLastComment));
+    YAML::Parser parser(stream);
+    while (parser.HandleNextDocument(*this)) {
+    }
+    std::istringstream lines(text);
+    int number = 0;
+    YAML::Mark value;
+    for (std::string line; std::getline(lines, line); ++number) {
+      if (scalar_lines_.contains(number)) {
+        value.line = number;
+      } else if (starts_with_key(line)) {
+        throw YAML::ParserException(
+            value, std::format("this value takes in the key on line {}; expected a closing quote, "
+                               "or less indentation there",
+                               number + 1));
+      }
+    }
+  }
+
   void OnDocumentStart(const YAML::Mark& mark) override {
     // The parser starts empty documents forever at a token that it can't place.
     if (++documents_ > 2) throw YAML::ParserException(mark, "expected a single YAML document");
@@ -55,8 +64,12 @@ class OutlineCheck : public YAML::EventHandler {
   void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
   void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
   void OnScalar(const YAML::Mark& mark, const std::string&, YAML::anchor_t,
-                const std::string&) override {
+                const std::string& value) override {
     visit(mark);
+    scalar_lines_.insert(mark.line);
+    if (value.find(kLastComment) != std::string::npos) {
+      throw YAML::ParserException(mark, "this value runs to the end; expected a closing quote");
+    }
   }
   void OnSequenceStart(const YAML::Mark& mark, const std::string&, YAML::anchor_t,
                        YAML::EmitterStyle::value) override {
@@ -81,6 +94,7 @@ class OutlineCheck : public YAML::EventHandler {
     }
   }
 
+  std::set<int> scalar_lines_;
   int documents_ = 0;
   int depth_ = 0;
 };
@@ -96,18 +110,15 @@ YamlEntry::YamlEntry(const YAML::Node& node, std::string file, std::string path,
       origin_(std::format("{}:{}", file_, std::max(line, 0) + 1)) {}
 
 YamlEntry YamlEntry::load(const std::filesystem::path& file) {
-  const std::string text = read_limited(file);
+  const std::string text = read_config_text(file);
   try {
-    std::istringstream stream(text);
-    YAML::Parser parser(stream);
-    OutlineCheck check;
-    while (parser.HandleNextDocument(check)) {
-    }
+    OutlineCheck().run(text);
     const YAML::Node root = YAML::Load(text);
     return {root, file.string(), "", "", root.Mark().line};
   } catch (const YAML::Exception& error) {
-    fail(ANYNPU_INVALID_ARGUMENT, "{}:{}: invalid YAML: {}{}", file.string(), error.mark.line + 1,
-         error.msg, invisible_cause(text));
+    const auto last_line = std::ranges::count(text, '\n') + (text.ends_with('\n') ? 0 : 1);
+    fail(ANYNPU_INVALID_ARGUMENT, "{}:{}: invalid YAML: {}{}", file.string(),
+         std::min<int64_t>(error.mark.line + 1, last_line), error.msg, invisible_cause(text));
   }
 }
 
@@ -126,6 +137,10 @@ std::vector<YamlEntry> YamlEntry::entries(std::initializer_list<std::string_view
     const YamlEntry entry(pair.second, file_, path_.empty() ? key : path_ + "." + key, key,
                           pair.first.Mark().line);
     if (key.empty()) entry.refuse("expected a name as the key");
+    // In braces, YAML reads `name:value` and `name=value` as a key with no value.
+    if (entry.empty() && key.find_first_of(":= ") != std::string::npos) {
+      entry.refuse("expected 'key: value', with a space after the colon");
+    }
     if (known.size() > 0 && std::ranges::find(known, key) == known.end()) {
       entry.refuse(std::format("unknown key '{}'; expected one of: {}", key, join(known)));
     }
