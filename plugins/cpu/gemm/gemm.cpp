@@ -60,7 +60,7 @@ void multiply(const Product& product, int threads) {
              threads);
     return;
   }
-  if (gemm::suits_onednn(product) && gemm::multiply_on_onednn(product, threads)) return;
+  if (gemm::multiply_on_onednn(product, threads)) return;
   const int parts = useful_threads(cost_of(y.rows, y.cols, product.x.cols), threads);
   if (parts == 1) {
     gemm::multiply_blocked(product);

@@ -1,5 +1,6 @@
 #include "plugins/cpu/gemm/onednn.h"
 
+#include <hwy/detect_compiler_arch.h>
 #include <omp.h>
 
 #include <algorithm>
@@ -51,16 +52,34 @@ dnnl::matmul::primitive_desc plan(const Product& p) {
           /*allow_empty=*/true};
 }
 
-bool kernel_is(const dnnl::matmul::primitive_desc& planned, std::string_view kind) {
-  return planned && std::string_view(planned.impl_info_str()).find(kind) != std::string_view::npos;
+std::string_view kernel_of(const dnnl::matmul::primitive_desc& planned) {
+  return planned ? planned.impl_info_str() : "";
 }
 
-bool is_chosen(anynpu_dtype dtype) {
+bool beats_our_kernels(std::string_view kernel) {
+  return std::ranges::any_of(std::array{"amx", "sve", "acl"}, [&](const char* kind) {
+    return kernel.find(kind) != std::string_view::npos;
+  });
+}
+
+// "gemm:jit" calls oneDNN's own GEMM, which on Arm is its reference code (src/cpu/gemm/gemm.cpp).
+bool is_reference(std::string_view kernel) {
+  return kernel.starts_with("ref") || (!HWY_ARCH_X86 && kernel.starts_with("gemm:jit"));
+}
+
+// Spares a CPU on which oneDNN has nothing to offer the cost of planning each product.
+bool is_worth_asking(anynpu_dtype dtype) {
   const Matrix square = dense_matrix(nullptr, dtype, 256, 256);
   const auto planned = plan({.x = square, .w = square, .y = square});
-  const bool is_faster =
-      kernel_is(planned, "amx") || kernel_is(planned, "sve") || kernel_is(planned, "acl");
-  return support::bool_option("onednn", is_faster);
+  return support::bool_option("onednn", beats_our_kernels(kernel_of(planned)));
+}
+
+// The kernel depends on the strides: oneDNN's SVE kernels decline most transposed and padded
+// operands.
+bool is_chosen(const dnnl::matmul::primitive_desc& planned) {
+  static const bool is_forced = support::bool_option("onednn", false);
+  const std::string_view kernel = kernel_of(planned);
+  return beats_our_kernels(kernel) || (is_forced && planned && !is_reference(kernel));
 }
 
 bool has_plain_strides(const Matrix& m) {
@@ -80,26 +99,30 @@ class ThreadCount {
   int before_ = omp_get_max_threads();
 };
 
-}  // namespace
-
-bool suits_onednn(const Product& p) {
+bool is_candidate(const Product& p) {
   const double products = static_cast<double>(p.y.rows * p.y.cols) * p.x.cols;
   if (products < kLeastProducts || std::min({p.y.rows, p.y.cols, p.x.cols}) < kLeastExtent ||
       p.x.dtype == ANYNPU_FLOAT64 || p.alpha != 1) {
     return false;
   }
-  static const std::array chosen{is_chosen(ANYNPU_FLOAT16), is_chosen(ANYNPU_BFLOAT16),
-                                 is_chosen(ANYNPU_FLOAT32)};
+  static const std::array worth_asking{is_worth_asking(ANYNPU_FLOAT16),
+                                       is_worth_asking(ANYNPU_BFLOAT16),
+                                       is_worth_asking(ANYNPU_FLOAT32)};
   const bool is_row = p.bias.row_stride == 0 && p.bias.col_stride == 1;
   const bool plain_bias = p.bias.data == nullptr || (p.beta == 1 && (is_row || accumulates(p)));
-  return chosen.at(p.x.dtype - ANYNPU_FLOAT16) && plain_bias && has_plain_strides(p.x) &&
+  return worth_asking.at(p.x.dtype - ANYNPU_FLOAT16) && plain_bias && has_plain_strides(p.x) &&
          has_plain_strides(p.w);
 }
 
+}  // namespace
+
+bool suits_onednn(const Product& p) { return is_candidate(p) && is_chosen(plan(p)); }
+
 bool multiply_on_onednn(const Product& p, int threads) {
+  if (!is_candidate(p)) return false;
   const ThreadCount count(threads);
   const auto planned = plan(p);
-  if (!planned || kernel_is(planned, "ref")) return false;
+  if (!is_chosen(planned)) return false;
   dnnl::stream stream(engine());
   dnnl::matmul(planned).execute(stream,
                                 {{DNNL_ARG_SRC, {planned.src_desc(), engine(), p.x.data}},

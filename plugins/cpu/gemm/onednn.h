@@ -6,10 +6,11 @@
 namespace anynpu::cpu::gemm {
 
 // Whether oneDNN should take the product: it is large and has plain strides, and either oneDNN
-// has an AMX, SVE or Arm Compute Library kernel for it or the option `onednn` asks for it.
+// has an AMX, SVE or Arm Compute Library kernel for these very strides, or the option `onednn`
+// asks for it. oneDNN's reference code is never chosen.
 bool suits_onednn(const Product& product);
 
-// Returns false, having done nothing, if oneDNN has only its reference code for this product.
+// Returns false, having done nothing, unless the product suits oneDNN.
 bool multiply_on_onednn(const Product& product, int threads);
 
 }  // namespace anynpu::cpu::gemm
