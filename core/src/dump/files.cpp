@@ -77,6 +77,11 @@ void DumpFiles::append_line(const Json& record) {
   room_ -= line.size();
 }
 
+void DumpFiles::mark_stopped() const {
+  const int fd = open((folder_ / "stopped").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+  if (fd >= 0) close(fd);
+}
+
 void DumpFiles::write_safetensors(const std::string& name,
                                   const std::vector<NamedTensor>& tensors) {
   Json entries = Json::object();

@@ -35,6 +35,8 @@ class DumpFiles {
 
   void append_line(const Json& record);
   void write_safetensors(const std::string& name, const std::vector<NamedTensor>& tensors);
+  // Leaves the empty file `stopped` if it can, which tells a reader that calls are missing.
+  void mark_stopped() const;
 
  private:
   std::filesystem::path folder_;

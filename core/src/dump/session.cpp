@@ -146,6 +146,8 @@ void DumpSession::give_up(std::string_view reason) {
   if (ended_.exchange(true)) return;
   log(ANYNPU_LOG_WARNING, std::format("the dump to {} has stopped, and the job goes on: {}",
                                       config_.dir.string(), reason));
+  const std::scoped_lock lock(mutex_);
+  if (files_) files_->mark_stopped();
   pause();
 }
 
