@@ -114,7 +114,7 @@ def test_replay_names_what_is_wrong_with_a_dump(cpu_dump, tmp_path):
     file = shutil.copytree(cpu_dump[0], tmp_path / "copy") / "rank0" / "calls.jsonl"
     clean = file.read_text()
     for damaged, expected_code, message in [
-        (clean[:-9], 0, "Skipping 1"),
+        (clean[:-9], 3, "the line is cut short"),
         ("\ufeff" + clean.replace("\n", "\r\n"), 0, "All within tolerance"),
         (clean.replace('"version":1', '"version":9'), 2, "jsonl:1: the format version is 9"),
         (clean.replace('"name"', "name", 1), 2, "jsonl:2: not JSON"),
@@ -124,6 +124,45 @@ def test_replay_names_what_is_wrong_with_a_dump(cpu_dump, tmp_path):
         file.write_text(damaged)
         code, text = replay(tmp_path / "copy")
         assert code == expected_code and message in text, text
+
+
+def drop_lines(file, lines):
+    kept = file.read_text().splitlines(keepends=True)
+    del kept[lines]
+    file.write_text("".join(kept))
+
+
+def test_an_incomplete_dump_does_not_pass(cpu_dump, tmp_path):
+    def both(damage):
+        return lambda rank1: [damage(rank1), damage(rank1.with_name("rank0"))]
+
+    def without_tensors(rank1):
+        file = rank1 / "calls.jsonl"
+        file.write_text(file.read_text().replace(',"tensors":"000000.safetensors"', ""))
+
+    cases = [
+        (shutil.rmtree, 3, "no record of this call from ranks [1]"),
+        (lambda rank1: (rank1 / "calls.jsonl").unlink(), 3, "calls.jsonl: missing or empty"),
+        (lambda rank1: (rank1 / "calls.jsonl").write_text(""), 3, "calls.jsonl: missing or empty"),
+        (lambda rank1: drop_lines(rank1 / "calls.jsonl", 1), 3, "is call 1; expected call 0"),
+        (both(lambda rank: drop_lines(rank / "calls.jsonl", -1)), 3, "has tensors but no line"),
+        (without_tensors, 3, "jsonl:2: recorded without tensors"),
+        (lambda rank1: (rank1 / "000000.safetensors").unlink(), 2, "000000.safetensors"),
+        (lambda rank1: shutil.copytree(rank1, f"{rank1}.1"), 2, "repeats the record"),
+    ]
+    for number, (damage, expected_code, message) in enumerate(cases):
+        folder = shutil.copytree(cpu_dump[0], tmp_path / str(number))
+        damage(folder / "rank1")
+        code, text = replay(folder)
+        assert code == expected_code and message in text, text
+        assert "All within" not in text
+
+
+@pytest.mark.parametrize("tolerance", ["nan", "inf", "1e999", "-1", "0,1"])
+def test_a_meaningless_tolerance_is_refused(tolerance, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["replay", "dump", f"--tolerance={tolerance}"])
+    assert "expected a finite number" in capsys.readouterr().err
 
 
 def sums(rank, size, count, file_limit=None, die=False):
@@ -167,6 +206,8 @@ def test_the_job_outlives_the_cap_and_a_full_disk(tmp_path, settings, file_limit
     folder = tmp_path / "dump" / "rank0"
     assert 1 <= len(records(folder)) < 50
     assert sum(file.stat().st_size for file in folder.iterdir()) <= most_bytes
+    code, text = replay(tmp_path / "dump")
+    assert code in (2, 3) and "the dump stopped early" in text, text
 
 
 def test_bad_dump_arguments_are_refused(tmp_path):

@@ -1,6 +1,8 @@
 """`python -m anynpu replay`: reruns a dump under another config and compares the results."""
 
 import argparse
+import contextlib
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from .. import _C
 from ._compare import Difference, compare
 from ._reader import Call, DumpError, as_bytes, from_bytes, read_dump
 
-_LISTED_FAILURES = 20
+_MOST_LISTED = 20
 
 
 @dataclass
@@ -27,11 +29,18 @@ class _Result:
         return f"call {record['index']} of rank {self.rank}: {record['name']}({inputs}) on {route}"
 
 
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a finite number, 0 or more, got {text!r}")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", type=Path, help="a dump's folder")
     parser.add_argument("--config", type=Path, help="the config to rerun under (default: cpu)")
     parser.add_argument(
-        "--tolerance", type=float, help="largest relative error (default: by dtype)"
+        "--tolerance", type=_tolerance, help="largest relative error (default: by dtype)"
     )
 
 
@@ -64,12 +73,14 @@ def _run(arguments: argparse.Namespace) -> int:
     # The shell that made the dump probably still names its config.
     os.environ.pop("ANYNPU_PLUGIN", None)
     _C.configure(arguments.config or Path(__file__).parents[1] / "configs" / "cpu.yaml")
-    calls = read_dump(arguments.dir)
-    whole = [call for call in calls if call.is_whole]
+    calls, gaps = read_dump(arguments.dir)
+    gaps += [call.gap for call in calls if call.gap]
+    whole = [call for call in calls if not call.gap]
     if not whole:
+        cause = f" ({gaps[0]})" if gaps else ""
         raise DumpError(
             f"{arguments.dir}: none of its {len(calls)} calls can be rerun; expected a dump made "
-            "with `tensors: true` on every rank"
+            f"with `tensors: true` on every rank{cause}"
         )
     print(f"Replaying {len(whole)} calls on the {_C.plugin().name} plugin.")
     if len(whole) < len(calls):
@@ -80,22 +91,27 @@ def _run(arguments: argparse.Namespace) -> int:
     for call in whole:
         try:
             results.append(_replay(call, replayer, arguments.tolerance))
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise DumpError(f"{call.parts[0].origin}: cannot be rerun: {error!r}") from error
     _print_table(results)
 
     failures = [result for result in results if result.difference.fails]
+    for gap in gaps[:_MOST_LISTED]:
+        print(f"Incomplete: {gap}")
+    if not failures and gaps:
+        print("The replayed calls are within tolerance, but the dump is incomplete.")
+        return 3
     if not failures:
         print("All within tolerance.")
         return 0
-    for place, result in enumerate(failures[:_LISTED_FAILURES]):
+    for place, result in enumerate(failures[:_MOST_LISTED]):
         lead = "then" if place else "First out of tolerance:"
         print(f"{lead} {result.label}, error {result.difference.error:.2e}")
     return 1
 
 
 def main(arguments: argparse.Namespace) -> int:
-    """0 if all agree, 1 if some call is out of tolerance, 2 if the dump can't be replayed."""
+    """0 if all calls agree, 1 if some call does not, 2 or 3 for an unusable or incomplete dump."""
     try:
         return _run(arguments)
     except (DumpError, OSError, ValueError, RuntimeError) as error:

@@ -26,7 +26,7 @@ class Difference:
 
     @property
     def fails(self) -> bool:
-        return self.error > self.tolerance
+        return not self.error <= self.tolerance
 
     @property
     def severity(self) -> tuple[bool, float, float]:
