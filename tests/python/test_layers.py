@@ -141,10 +141,52 @@ def under_autocast(mesh):
     assert split[0].weight.grad.dtype == torch.float32
 
 
-def refusals(size):
-    with pytest.raises(ValueError, match=f"sequence dim 1 to be a multiple of {size}"):
-        layer = RowParallelLinear(nn.Linear(6, 2), sequence_parallel=True, sequence_dim=1)
-        layer(torch.ones(1, 5, 6 // size))
+def odd_lengths_and_split_features(mesh):
+    for shape, dim in [((2, 5, 7), 1), ((1, 7), 0), ((4, 7), 1)]:
+        linear = nn.Linear(7, 5, dtype=torch.float64)
+        x = torch.randn(shape, dtype=torch.float64)
+        row = parallelize_module(
+            copy.deepcopy(linear), mesh, RowwiseParallel(output_layouts=Shard(dim))
+        )
+        assert_close(row(share(x, -1)), share(linear(x), dim))
+        if dim < x.ndim - 1:
+            row = RowParallelLinear(linear, sequence_parallel=True, sequence_dim=dim)
+            assert_close(row(share(x, -1)), share(linear(x), dim))
+    column = parallelize_module(
+        copy.deepcopy(linear), mesh, ColwiseParallel(input_layouts=Shard(1))
+    )
+    assert_close(column(share(x, 1)), share(linear(x), 1))
+
+
+def replaced_parameters(mesh):
+    weight, x = torch.tensor([[1.0], [2.0]]), torch.ones(1, 1)
+    layer = nn.Linear(1, 2, bias=False)
+    parallelize_module(layer, mesh, ColwiseParallel(output_layouts=Replicate()))
+    for layout in (Replicate(), Shard(0), Shard(1)):
+        layer.weight = nn.Parameter(distribute_tensor(weight, mesh, [layout]))
+        assert layer(x).tolist() == [[1, 2]]
+    layer.load_state_dict({"weight": weight}, assign=True)
+    with pytest.raises(TypeError, match="weight of a split Linear is a plain tensor"):
+        layer(x)
+    other = init_device_mesh("cpu", (1, mesh.size()))
+    layer.weight = nn.Parameter(distribute_tensor(weight, other, [Replicate(), Shard(0)]))
+    with pytest.raises(ValueError, match="weight of a split Linear is on DeviceMesh"):
+        layer(x)
+
+    linear = nn.Linear(6, 6)
+    for kind, name, value in [
+        (ColumnParallelLinear, "weight", linear.weight),
+        (ColumnParallelLinear, "bias", linear.bias),
+        (RowParallelLinear, "weight", linear.weight),
+        (RowParallelLinear, "bias", distribute_tensor(linear.bias.detach(), mesh, [Shard(0)])),
+    ]:
+        layer = kind(linear)
+        setattr(layer, name, nn.Parameter(value))
+        with pytest.raises(ValueError, match=f"the {name} .* expected this rank's share"):
+            layer(torch.ones(6))
+
+
+def refusals():
     with pytest.raises(ValueError, match="expected a dim before the features"):
         ColumnParallelLinear(nn.Linear(6, 6), sequence_parallel=True)(torch.ones(6))
     with pytest.raises(TypeError, match="linear is a Conv1d"):
@@ -158,8 +200,10 @@ def on_cpu(rank, size):
     dtensor_activations(mesh)
     after_a_sequence_parallel_norm(mesh)
     under_autocast(mesh)
+    odd_lengths_and_split_features(mesh)
+    refusals()
     if size > 1:
-        refusals(size)
+        replaced_parameters(mesh)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -183,6 +227,12 @@ def compiled(rank, size):
         split = parallelized(model, mesh, column, row)
         check_step(torch.compile(split, backend="aot_eager", fullgraph=True), model, (2, 4, 8), dim)
         check_gradients(split, model)
+    # An odd length, and a weight in another layout than the style's.
+    model = mlp(7)
+    split = parallelized(model, mesh, row={"output_layouts": Shard(1)})
+    split[2].weight = nn.Parameter(split[2].weight.detach().redistribute(placements=[Shard(0)]))
+    x = torch.randn(2, 5, 8, dtype=torch.float64)
+    assert_close(torch.compile(split, backend="aot_eager", fullgraph=True)(x), share(model(x), 1))
 
 
 def test_styles_compile_to_one_graph():
@@ -264,7 +314,82 @@ def test_mx_linear_keeps_its_weight_through_casts_and_state_dicts(format):
     assert_close(second(x), first(x.float()).bfloat16(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("way", ["copy", "assign", "set"])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_mx_linear_takes_the_outputs_of_mx_quantize(format, way):
+    layer = MXLinear(nn.Linear(32, 1, bias=False), format)
+    data, scale = anynpu.mx_quantize(torch.ones(1, 32), format)
+    if way == "set":
+        layer.weight, layer.weight_scale = data, scale
+    else:
+        state = {"weight": data, "weight_scale": scale}
+        layer.load_state_dict(state, assign=way == "assign")
+        assert state["weight"] is data
+    assert layer.bfloat16()(torch.ones(1, 32)).item() == 32
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    ("format", "data", "scales"),
+    [("mxfp4", [0x66] * 32, [125, 126]), ("mxfp8", [0x78] * 64, [119, 120])],
+)
+def test_mx_linear_loads_a_state_dict_with_a_2d_weight(format, data, scales, assign):
+    """As version 0.1.0 saved a weight of 32 ones and 32 twos."""
+    state = {
+        "bias": torch.tensor([0.5]),
+        "weight": torch.tensor([data], dtype=torch.uint8),
+        "weight_scale": torch.tensor([scales], dtype=torch.uint8),
+    }
+    layer = MXLinear(nn.Linear(64, 1), format)
+    layer.load_state_dict(state, assign=assign)
+    assert layer(torch.ones(64)).item() == 96.5
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_mx_linear_loads_a_distributed_checkpoint_with_a_2d_weight(tmp_path):
+    data, scale = anynpu.mx_quantize(torch.ones(1, 64), "mxfp8")
+    saved = {"weight": data.view(torch.uint8), "weight_scale": scale.view(torch.uint8)}
+    dcp.save(saved, checkpoint_id=tmp_path)
+    layer = MXLinear(nn.Linear(64, 1, bias=False), "mxfp8")
+    dcp.load(layer.state_dict() | {"weight": layer.weight.flatten(1)}, checkpoint_id=tmp_path)
+    assert layer(torch.ones(64)).item() == 64
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_from_pretrained_gives_the_same_model_or_refuses(format, tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    class Quantised(LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            mlp = self.model.layers[0].mlp
+            mlp.up_proj = MXLinear(mlp.up_proj, format)
+
+    config = LlamaConfig(
+        vocab_size=8,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    model, tokens = Quantised(config), torch.tensor([[1, 5, 2]])
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatched_sizes"):
+        LlamaForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(Quantised.from_pretrained(tmp_path)(tokens).logits, model(tokens).logits)
+
+
 def test_mx_linear_refusals():
+    linear = nn.Linear(32, 1)
+    layer = MXLinear(linear, "mxfp8")
+    with pytest.raises(TypeError, match=r"weight of an mxfp8 MXLinear has dtype torch\.float32"):
+        layer.load_state_dict(linear.state_dict(), strict=False)
+    with pytest.raises(TypeError, match="weight of an mxfp8 MXLinear"):
+        layer.weight = linear.weight
+    with pytest.raises(TypeError, match="weight of an mxfp8 MXLinear"):
+        layer.weight = anynpu.mx_quantize(torch.ones(1, 64), "mxfp4")[0]
+    with pytest.raises(TypeError, match="weight_scale of an mxfp8 MXLinear"):
+        layer.load_state_dict(layer.state_dict() | {"weight_scale": torch.ones(1, 1)})
     with pytest.raises(ValueError, match="linear has 33 in_features"):
         MXLinear(nn.Linear(33, 1))
     with pytest.raises(ValueError, match="input_format is 'int8'"):

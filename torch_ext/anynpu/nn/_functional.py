@@ -31,11 +31,15 @@ class Place:
     def longest_share(self, length: int) -> int:
         return -(-length // self.size)
 
+    def share_length(self, length: int) -> int:
+        longest = self.longest_share(length)
+        return max(0, min(longest, length - self.rank * longest))
+
     def share(self, tensor: Tensor, dim: int) -> Tensor:
         """This rank's part along `dim`, cut as DTensor's Shard cuts it."""
         length = tensor.shape[dim]
         start = min(self.rank * self.longest_share(length), length)
-        return tensor.narrow(dim, start, min(self.longest_share(length), length - start))
+        return tensor.narrow(dim, start, self.share_length(length))
 
 
 def _gather_features(share: Tensor, features: int, place: Place) -> Tensor:
@@ -156,11 +160,13 @@ def row_linear(
         y = _ops.matmul_all_reduce.default(x, weight.t(), bias, place.group)
         return y
     _check_sequence_dim(x, sequence_dim)
-    if x.shape[sequence_dim] % place.size != 0:
-        raise ValueError(
-            f"the input has shape {list(x.shape)}; expected the sequence dim {sequence_dim} "
-            f"to be a multiple of {place.size}, the size of the group"
-        )
     rows = x.movedim(sequence_dim, 0)
+    length = rows.shape[0]
+    # The op gives every rank the same number of rows.
+    missing = place.longest_share(length) * place.size - length
+    if missing:
+        rows = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
     y = _ops.matmul_reduce_scatter.default(rows, weight.t(), bias, place.group)
+    if missing:
+        y = y[: place.share_length(length)]
     return y.movedim(0, sequence_dim).contiguous()

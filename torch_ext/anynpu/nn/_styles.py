@@ -16,6 +16,9 @@ from . import _functional as functional
 from ._linear import is_plain_linear
 
 _FEATURES = Shard(-1)
+# The layouts of a weight and a bias.
+_COLWISE = (Shard(0), Shard(0))
+_ROWWISE = (Shard(1), Replicate())
 
 
 @dataclass(frozen=True)
@@ -26,19 +29,53 @@ class _Plan:
     output_dim: int | None
     use_local_output: bool
 
-    def wrap(self, y: Tensor, features: int) -> Tensor:
+    def wrap(self, y: Tensor, shape: list[int]) -> Tensor:
+        """`shape` is that of the whole output."""
         if self.use_local_output:
             return y
-        shape = [*y.shape[:-1], features]
-        if self.output_dim is not None and self.output_dim != -1:
-            shape[self.output_dim] *= self.place.size
         whole = y.new_empty(shape, device="meta")
         layout = Replicate() if self.output_dim is None else Shard(self.output_dim % y.ndim)
         return DTensor.from_local(y, self.mesh, [layout], shape=whole.shape, stride=whole.stride())
 
+    def check_mesh(self, name: str, tensor: DTensor) -> None:
+        if tensor.device_mesh != self.mesh:
+            raise ValueError(
+                f"the {name} of a split Linear is on {tensor.device_mesh}; expected {self.mesh}"
+            )
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    def local(self, name: str, tensor: Tensor, layout: Placement) -> Tensor:
+        """This rank's part in `layout`. A tie or an assignment may have brought another layout."""
+        if not isinstance(tensor, DTensor):
+            raise TypeError(
+                f"the {name} of a split Linear is a plain tensor; expected a DTensor. Split the "
+                "module that it is tied to as well, or use distribute_tensor"
+            )
+        self.check_mesh(name, tensor)
+        if tensor.placements[0] != layout:
+            tensor = tensor.redistribute(placements=[layout])
+        return tensor.to_local()
+
+    def parameters(
+        self, weight: Tensor, bias: Tensor | None, layouts: tuple[Placement, Placement]
+    ) -> tuple[Tensor, Tensor | None]:
+        local_weight = self.local("weight", weight, layouts[0])
+        if bias is None:
+            return local_weight, None
+        local_bias = self.local("bias", bias, layouts[1])
+        _check_features("bias", bias, weight.shape[0])
+        return local_weight, local_bias
+
+
+def _check_features(name: str, tensor: Tensor, features: int) -> None:
+    if tensor.shape[-1] != features:
+        raise ValueError(
+            f"the {name} of a split Linear has shape {list(tensor.shape)}; "
+            f"expected {features} features"
+        )
+
+
+def _is_feature_dim(dim: int | None, x: Tensor) -> bool:
+    return dim is not None and dim in (-1, x.ndim - 1)
 
 
 def _splits_sequence_evenly(x: DTensor) -> bool:
@@ -49,29 +86,48 @@ def _splits_sequence_evenly(x: DTensor) -> bool:
 
 
 def _colwise_forward(module: nn.Linear, plan: _Plan, input: Tensor) -> Tensor:
-    weight, bias = _local(module.weight), _local(module.bias)
-    if not isinstance(input, DTensor):
-        y = functional.column_linear(input, weight, bias, plan.place, plan.input_dim)
-    elif _splits_sequence_evenly(input):
-        dim = _split_dim(input.placements[0])
-        y = functional.column_linear(input.to_local(), weight, bias, plan.place, dim)
+    whole_weight = module.weight
+    weight, bias = plan.parameters(whole_weight, module.bias, _COLWISE)
+    out_features, in_features = whole_weight.shape
+    if isinstance(input, DTensor):
+        y = _colwise_on_dtensor(input, weight, bias, plan)
+    elif _is_feature_dim(plan.input_dim, input):
+        _check_features("input", input, plan.place.share_length(in_features))
+        whole = functional.gather_features(input, in_features, plan.place)
+        y = functional.column_linear(whole, weight, bias, plan.place, None)
     else:
-        # Layers that share this input add up their terms of its gradient before one reduction.
-        whole = input.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-        y = functional.local_linear(whole, weight, bias)
+        y = functional.column_linear(input, weight, bias, plan.place, plan.input_dim)
     if plan.output_dim is None:
-        y = functional.gather_features(y, module.out_features, plan.place)
-    return plan.wrap(y, module.out_features)
+        y = functional.gather_features(y, out_features, plan.place)
+    return plan.wrap(y, [*y.shape[:-1], out_features])
+
+
+def _colwise_on_dtensor(x: DTensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
+    plan.check_mesh("input", x)
+    if _splits_sequence_evenly(x):
+        dim = _split_dim(x.placements[0])
+        return functional.column_linear(x.to_local(), weight, bias, plan.place, dim)
+    # Layers that share this input add up their terms of its gradient before one reduction.
+    whole = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+    return functional.local_linear(whole, weight, bias)
 
 
 def _rowwise_forward(module: nn.Linear, plan: _Plan, input: Tensor) -> Tensor:
+    whole_weight = module.weight
+    weight, bias = plan.parameters(whole_weight, module.bias, _ROWWISE)
+    out_features, in_features = whole_weight.shape
     if isinstance(input, DTensor):
-        input = input.redistribute(placements=[Shard(input.ndim - 1)]).to_local()
+        _check_features("input", input, in_features)
+        input = plan.local("input", input, Shard(input.ndim - 1))
     elif plan.input_dim is None:
+        _check_features("input", input, in_features)
         input = functional.split_features(input, plan.place)
-    weight, bias = _local(module.weight), _local(module.bias)
-    y = functional.row_linear(input, weight, bias, plan.place, plan.output_dim)
-    return plan.wrap(y, module.out_features)
+    if _is_feature_dim(plan.output_dim, input):
+        whole = functional.row_linear(input, weight, bias, plan.place, None)
+        y = functional.split_features(whole, plan.place).contiguous()
+    else:
+        y = functional.row_linear(input, weight, bias, plan.place, plan.output_dim)
+    return plan.wrap(y, [*input.shape[:-1], out_features])
 
 
 def _split_dim(layout: Placement) -> int | None:
