@@ -29,11 +29,11 @@ class _Plan:
     output_dim: int | None
     use_local_output: bool
 
-    def wrap(self, y: Tensor, shape: list[int]) -> Tensor:
-        """`shape` is that of the whole output."""
+    def wrap(self, y: Tensor, rows_like: Tensor, features: int) -> Tensor:
+        """The whole output has the leading dims of `rows_like`."""
         if self.use_local_output:
             return y
-        whole = y.new_empty(shape, device="meta")
+        whole = y.new_empty([*rows_like.shape[:-1], features], device="meta")
         layout = Replicate() if self.output_dim is None else Shard(self.output_dim % y.ndim)
         return DTensor.from_local(y, self.mesh, [layout], shape=whole.shape, stride=whole.stride())
 
@@ -99,7 +99,7 @@ def _colwise_forward(module: nn.Linear, plan: _Plan, input: Tensor) -> Tensor:
         y = functional.column_linear(input, weight, bias, plan.place, plan.input_dim)
     if plan.output_dim is None:
         y = functional.gather_features(y, out_features, plan.place)
-    return plan.wrap(y, [*y.shape[:-1], out_features])
+    return plan.wrap(y, y, out_features)
 
 
 def _colwise_on_dtensor(x: DTensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
@@ -127,7 +127,7 @@ def _rowwise_forward(module: nn.Linear, plan: _Plan, input: Tensor) -> Tensor:
         y = functional.split_features(whole, plan.place).contiguous()
     else:
         y = functional.row_linear(input, weight, bias, plan.place, plan.output_dim)
-    return plan.wrap(y, [*input.shape[:-1], out_features])
+    return plan.wrap(y, input, out_features)
 
 
 def _split_dim(layout: Placement) -> int | None:
