@@ -108,7 +108,7 @@ void Recording::begin(const Op& op, const Context& context, const GroupCall& cal
 }
 
 void Recording::begin(const Collective& collective, const Context& context, const GroupCall& call) {
-  const auto [kind, dtype, reduce, root, factor, send, recv] = collective;
+  const auto [kind, dtype, reduce, root, factor, send, recv, detail] = collective;
   const auto [sends, receives] = recorded_buffers(kind, call.rank == root, call.labels.size());
   pending_ = Pending::start(name_of(kind),
                             as_tensors(kind == ANYNPU_BROADCAST ? recv : send, sends, dtype),
