@@ -72,8 +72,12 @@ void Event::record(anynpu_stream* stream) {
 }
 
 void Event::block(anynpu_stream* stream) const {
-  const DeviceGuard guard(plugin_, device_);
-  plugin_.check(plugin_.runtime.stream_wait_event(stream, handle_));
+  block(Context{.plugin = &plugin_, .device = device_, .stream = stream});
+}
+
+void Event::block(const Context& waiter) const {
+  const DeviceGuard guard(waiter);
+  plugin_.check(plugin_.runtime.stream_wait_event(waiter.stream, handle_));
 }
 
 bool Event::done() const {

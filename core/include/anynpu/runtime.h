@@ -69,6 +69,8 @@ class Event {
   void record(anynpu_stream* stream);
   // Later work on the stream waits for the latest record.
   void block(anynpu_stream* stream) const;
+  // The same for a stream that may be another device's.
+  void block(const Context& waiter) const;
   [[nodiscard]] bool done() const;
   void synchronize() const;
   [[nodiscard]] float elapsed_ms(const Event& end) const;

@@ -122,7 +122,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     });
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) translate_errors([&] { event_at(event).block(handle_of(stream)); });
+    if (event != nullptr) translate_errors([&] { event_at(event).block(context_of(stream)); });
   }
   bool queryEvent(void* event) const override {
     return event == nullptr || translate_errors([&] { return event_at(event).done(); });
