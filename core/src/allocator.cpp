@@ -14,6 +14,7 @@
 #include "allocator_pool.h"
 #include "anynpu/runtime.h"
 #include "anynpu/types.h"
+#include "warn.h"
 
 namespace anynpu {
 namespace {
@@ -24,6 +25,8 @@ constexpr size_t kSpareBytes = 32;
 constexpr size_t kLargestSmallBlock = kMiB / 4;
 constexpr size_t kSegmentStep = 2 * kMiB;
 constexpr size_t kResidentSlack = 8 * kMiB;
+// As in glibc's malloc, larger blocks go back to the system when they are freed.
+constexpr size_t kKeptScratch = 32 * kMiB;
 constexpr size_t kLargestRequest = size_t{1} << 60;  // so that rounding cannot overflow
 
 constexpr auto kGauges = std::to_array({&MemoryStats::blocks, &MemoryStats::requested_bytes,
@@ -69,7 +72,8 @@ struct Marker {
 struct Allocator::State {
   const Plugin& plugin;
   const int device;
-  const bool pinned;
+  const Purpose purpose;
+  const bool pinned = purpose == Purpose::kPinned;
   const bool host_memory = plugin.has(ANYNPU_HOST_MEMORY);
   Allocator* older = nullptr;  // the list of all allocators
 
@@ -81,6 +85,7 @@ struct Allocator::State {
   MemoryStats stats;
   ResidentPages resident;  // with host memory
   size_t most_needed = 0;  // since the cache was last emptied
+  size_t small_segment_bytes = 0;
 
   // The methods from here to lend() need the mutex.
 
@@ -146,6 +151,7 @@ struct Allocator::State {
     const std::scoped_lock lock(mutex);
     add(stats.segments, 1);
     add(stats.reserved_bytes, segment_size);
+    if (kind.small) small_segment_bytes += segment_size;
     pool.add({.kind = kind, .data = data, .size = segment_size});
     return lend(pool.take(kind, size), requested);
   }
@@ -184,6 +190,17 @@ struct Allocator::State {
     const std::scoped_lock lock(mutex);
     remove(stats.segments, 1);
     remove(stats.reserved_bytes, segment.size);
+    if (segment.kind.small) small_segment_bytes -= segment.size;
+  }
+
+  // Follows each free of a scratch block. Takes over the held mutex.
+  void trim_scratch(size_t freed, std::unique_lock<std::mutex> lock) {
+    const size_t spare = freed > kKeptScratch ? 0 : kKeptScratch + kResidentSlack;
+    const size_t limit = stats.allocated_bytes.current + spare;
+    if (freed > kLargestSmallBlock && resident.bytes() > limit) discard_holes(limit);
+    if (stats.blocks.current > 0 || small_segment_bytes <= kResidentSlack) return;
+    lock.unlock();
+    warn_on_failure([&] { release([](BlockClass kind) { return kind.small; }, [] {}); });
   }
 
   void hold_until_passed(Block* block, const Use& use) {
@@ -216,17 +233,17 @@ struct Allocator::State {
   }
 };
 
-Allocator::Allocator(const Plugin& plugin, int device, bool pinned)
-    : state_(new State{.plugin = plugin, .device = device, .pinned = pinned}) {}
+Allocator::Allocator(const Plugin& plugin, int device, Purpose purpose)
+    : state_(new State{.plugin = plugin, .device = device, .purpose = purpose}) {}
 
-Allocator& Allocator::find(const Plugin& plugin, int device, bool pinned) {
+Allocator& Allocator::find(const Plugin& plugin, int device, Purpose purpose) {
   static std::atomic<Allocator*> newest = nullptr;
   static std::mutex list_mutex;
   const auto search = [&] {
     Allocator* entry = newest.load(std::memory_order_acquire);
     for (; entry != nullptr; entry = entry->state_->older) {
       const State& state = *entry->state_;
-      if (&state.plugin == &plugin && state.device == device && state.pinned == pinned) break;
+      if (&state.plugin == &plugin && state.device == device && state.purpose == purpose) break;
     }
     return entry;
   };
@@ -245,17 +262,21 @@ Allocator& Allocator::find(const Plugin& plugin, int device, bool pinned) {
 
   const std::scoped_lock lock(list_mutex);
   if (Allocator* found = search()) return *found;
-  auto* created = new Allocator(plugin, device, pinned);
+  auto* created = new Allocator(plugin, device, purpose);
   created->state_->older = newest;
   newest.store(created, std::memory_order_release);
   return *created;
 }
 
-Allocator& Allocator::of(const Plugin& plugin, int device) { return find(plugin, device, false); }
+Allocator& Allocator::of(const Plugin& plugin, int device) {
+  return find(plugin, device, Purpose::kDevice);
+}
 
 Allocator& Allocator::pinned(const Plugin& plugin, int device) {
-  return find(plugin, device, true);
+  return find(plugin, device, Purpose::kPinned);
 }
+
+Allocator& Allocator::scratch(const Plugin& plugin) { return find(plugin, 0, Purpose::kScratch); }
 
 void* Allocator::allocate(size_t bytes, anynpu_stream* stream) {
   if (bytes == 0) return nullptr;
@@ -308,7 +329,9 @@ bool Allocator::free(void* data) noexcept {
     }
     lock.lock();
   }
+  const size_t freed = loan.block->size;
   state.drop_hold(loan.block);
+  if (state.purpose == Purpose::kScratch) state.trim_scratch(freed, std::move(lock));
   return true;
 }
 

@@ -3,15 +3,25 @@
 #include "anynpu/allocator.h"
 
 namespace anynpu {
+namespace {
+
+// Work on a device has a stream. Its temporaries share the device's cache with its tensors.
+Allocator& allocator_for(const Context& context) {
+  const bool on_host = context.stream == nullptr && context.plugin->has(ANYNPU_HOST_MEMORY);
+  return on_host ? Allocator::scratch(*context.plugin)
+                 : Allocator::of(*context.plugin, context.device);
+}
+
+}  // namespace
 
 Workspace::~Workspace() {
-  for (void* block : blocks_) Allocator::of(*context_.plugin, context_.device).free(block);
+  for (void* block : blocks_) allocator_for(context_).free(block);
 }
 
 void* Workspace::allocate(size_t bytes) {
   if (bytes == 0) return nullptr;
   void*& block = blocks_.emplace_back();
-  block = Allocator::of(*context_.plugin, context_.device).allocate(bytes, context_.stream);
+  block = allocator_for(context_).allocate(bytes, context_.stream);
   return block;
 }
 

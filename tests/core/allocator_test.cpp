@@ -277,16 +277,41 @@ TEST_F(AllocatorTest, WorkspaceGoesBackAndIsReleasedWithItsStream) {
   EXPECT_EQ(fake.used, before);
 }
 
+size_t resident_mib(void* data, size_t bytes) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  std::vector<unsigned char> pages(bytes / page);
+  // It fails for memory that is no longer mapped.
+  if (mincore(data, bytes, pages.data()) != 0) return 0;
+  return std::ranges::count_if(pages, [](int flags) { return flags & 1; }) * page / kMiB;
+}
+
+// Fills `count` temporaries, frees them together, and tells how much of them is still in RAM.
+size_t mib_left_by(size_t count, size_t bytes) {
+  std::vector<void*> blocks(count);
+  {
+    Workspace workspace({.plugin = &host_plugin()});
+    for (void*& block : blocks) block = std::memset(workspace.allocate(bytes), 7, bytes);
+  }
+  size_t total = 0;
+  for (void* block : blocks) total += resident_mib(block, bytes);
+  return total;
+}
+
+TEST(HostWorkspace, KeepsOnlyWhatAMidSizeCallNeeds) {
+  EXPECT_LE(mib_left_by(1, 96 * kMiB), 4);
+  EXPECT_EQ(mib_left_by(2, 12 * kMiB), 24);
+  EXPECT_LE(mib_left_by(12, 8 * kMiB), 40);
+
+  const Allocator& scratch = Allocator::scratch(host_plugin());
+  const int64_t before = scratch.stats().reserved_bytes.current;
+  mib_left_by(200, kMiB / 8);
+  EXPECT_LE(scratch.stats().reserved_bytes.current, before);
+}
+
 TEST(HostAllocator, HolesDoNotStayInRam) {
   Allocator& host = Allocator::of(host_plugin(), 1);
   const auto filled = [&](size_t bytes) {
     return std::memset(host.allocate(bytes, nullptr), 7, bytes);
-  };
-  const auto resident_mib = [](void* data, size_t bytes) {
-    const size_t page = sysconf(_SC_PAGESIZE);
-    std::vector<unsigned char> pages(bytes / page);
-    EXPECT_EQ(mincore(data, bytes, pages.data()), 0);
-    return std::ranges::count_if(pages, [](int flags) { return flags & 1; }) * page / kMiB;
   };
   void* segment = filled(64 * kMiB);
   host.free(segment);

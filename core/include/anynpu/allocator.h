@@ -34,6 +34,9 @@ class Allocator {
   static Allocator& of(const Plugin& plugin, int device);
   // Page-locked host memory. Allocate it for the null stream and record every copy.
   static Allocator& pinned(const Plugin& plugin, int device);
+  // For the temporaries of CPU tensors, where no caller expects a cache or can empty it. It keeps
+  // only a few tens of MiB of what is freed. The plugin must have host memory.
+  static Allocator& scratch(const Plugin& plugin);
 
   // Memory for work on `stream`. Throws ANYNPU_OUT_OF_MEMORY; returns null for 0 bytes.
   void* allocate(size_t bytes, anynpu_stream* stream);
@@ -56,9 +59,10 @@ class Allocator {
 
  private:
   struct State;
+  enum class Purpose : uint8_t { kDevice, kPinned, kScratch };
 
-  Allocator(const Plugin& plugin, int device, bool pinned);
-  static Allocator& find(const Plugin& plugin, int device, bool pinned);
+  Allocator(const Plugin& plugin, int device, Purpose purpose);
+  static Allocator& find(const Plugin& plugin, int device, Purpose purpose);
 
   std::unique_ptr<State> state_;
 };
