@@ -5,6 +5,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
 #include <sys/mman.h>
 
 #include <array>
@@ -32,11 +33,12 @@ class OutputAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     std::unique_ptr<Block> block = take(bytes);
     if (!block) {
-      block = std::make_unique<Block>(c10::GetCPUAllocator()->allocate(bytes), bytes);
-      advise(block->memory.get(), bytes, MADV_HUGEPAGE);
+      block = std::make_unique<Block>(c10::GetCPUAllocator()->allocate(kHeader + bytes), bytes);
+      advise(block->data(), bytes, MADV_HUGEPAGE);
     }
-    void* data = block->memory.get();
-    return {data, block.release(), &release, c10::kCPU};
+    void* data = block->data();
+    block_before(data) = block.release();
+    return {data, data, &release, c10::kCPU};
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -45,11 +47,17 @@ class OutputAllocator final : public c10::Allocator {
 
  private:
   static constexpr size_t kVeryLarge = size_t{32} << 20;
+  // Copy-on-write needs a deleter that takes the data's address, so a header leads to the block.
+  static constexpr size_t kHeader = c10::gAlignment;
 
   struct Block {
     c10::DataPtr memory;
     size_t bytes;
+
+    [[nodiscard]] void* data() const { return static_cast<std::byte*>(memory.get()) + kHeader; }
   };
+
+  static Block*& block_before(void* data) { return static_cast<Block**>(data)[-1]; }
 
   // If none fits, frees those that the new block is likely to replace, to keep the peak low.
   static std::unique_ptr<Block> take(size_t bytes) {
@@ -73,9 +81,9 @@ class OutputAllocator final : public c10::Allocator {
     delete block;
   }
 
-  static void release(void* context) {
-    auto* block = static_cast<Block*>(context);
-    if (block->bytes >= kVeryLarge) advise(block->memory.get(), block->bytes, MADV_FREE);
+  static void release(void* data) {
+    Block* block = block_before(data);
+    if (block->bytes >= kVeryLarge) advise(data, block->bytes, MADV_FREE);
     keep(block);
   }
 
