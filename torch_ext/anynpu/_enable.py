@@ -62,6 +62,8 @@ def _register_npu() -> torch.device:
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    # An earlier torch.manual_seed() counts. Without one, the CPU's seed is random too.
+    npu.manual_seed_all(torch.initial_seed())
     if _device.has_host_memory():
         # Autograd's device thread would start a second OpenMP team on the same cores.
         torch.autograd.set_multithreading_enabled(False)

@@ -86,7 +86,6 @@ const at::Generator& default_generator(c10::Device device) {
     auto* all = new std::vector<at::Generator>();
     for (c10::DeviceIndex index = 0; index < count(); ++index) {
       all->push_back(new_generator({kType, index}));
-      all->back().seed();
     }
     return all;
   }();
