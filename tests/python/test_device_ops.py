@@ -1,9 +1,11 @@
 """ATen ops on the device give what they give on the CPU, by whichever route."""
 
 import copy
+import itertools
 import os
 import random
 import tempfile
+from functools import partial
 
 import pytest
 import torch
@@ -157,6 +159,40 @@ def test_special_values(plugin):
     assert_as_on_cpu(lambda t: t * 65536.0, torch.tensor([2.0**-10], dtype=torch.float16))
     assert_as_on_cpu(lambda t: t * t + t, torch.tensor([2**31 + 1]))
     assert_as_on_cpu(lambda t: t.fill_(300), torch.zeros(2, dtype=torch.int8))
+
+
+WITH_A_NUMBER = [
+    lambda t, s: t + s,
+    lambda t, s: t - s,
+    lambda t, s: s - t,
+    lambda t, s: t.add_(s),
+    lambda t, s: t * s,
+    lambda t, s: torch.mul(t, s, out=t),
+    lambda t, s: t.add(t, alpha=s),
+    lambda t, s: t.sub(2, alpha=s),
+    lambda t, s: t.fill_(s),
+    lambda t, s: t[0, :1].fill_(s),
+    lambda t, s: t.addmm(t, t, alpha=s),
+    lambda t, s: t.addmm(t, t, beta=s),
+]
+
+
+@on_device(ANYNPU_SIM_LAG_MS=0)
+def test_numbers_out_of_range_give_what_the_cpu_gives(plugin):
+    # Those in range are powers of two, so that no result depends on where it is rounded.
+    numbers = [1e39, -1e39, 1e-50, 2.0**-30, 2.0**17, 2**40, 2**63, torch.inf, torch.nan, True]
+    matrices = [[[0, 2**-10], [1, -1]], [[torch.inf, 1], [1, 1]]]
+    for dtype, number, function in itertools.product(DTYPES, numbers, WITH_A_NUMBER):
+        if dtype == torch.float64 and abs(number) in (1e39, 1e-50):
+            continue
+        for matrix in matrices if dtype.is_floating_point else [[[0, 1], [1, 1]]]:
+            assert_as_on_cpu(partial(function, s=number), torch.tensor(matrix, dtype=dtype))
+
+    x = torch.tensor([0, 2**-10, 1, -1])
+    for dtype, number in itertools.product(FLOATS[:3], numbers[:5]):
+        pair = [x.to(dtype), torch.ones(4, dtype=dtype)]
+        actual = torch.ops.npu.eltwise([t.npu() for t in pair], coeffs=[number, 1])
+        assert_close(actual.cpu(), (pair[0].float() * number + 1).to(dtype), equal_nan=True)
 
 
 @on_device()

@@ -1,6 +1,7 @@
 """Enabling the device, and its memory, streams, generators, autocast and files."""
 
 import io
+import itertools
 import threading
 
 import pytest
@@ -36,6 +37,23 @@ def enable_twice(rank, size):
 @pytest.mark.parametrize(("local_rank", "index"), [(3, 3), (9, 1)])
 def test_enable_device_is_opt_in_and_follows_the_local_rank(local_rank, index):
     assert run_alone(enable_twice, env={"LOCAL_RANK": local_rank}) == index
+
+
+def seed_then_enable(rank, size, seed):
+    import anynpu
+
+    torch.manual_seed(seed)
+    torch.rand(3)
+    anynpu.enable_device()
+    early = [torch.rand(4, device=device).tolist() for device in ("npu:0", "npu:1")]
+    assert torch.npu.initial_seed() == seed % 2**64
+    torch.manual_seed(seed)
+    assert early == [torch.rand(4, device=device).tolist() for device in ("npu:0", "npu:1")]
+
+
+@pytest.mark.parametrize("seed", [0, -3])
+def test_a_seed_may_be_set_before_the_device_is_enabled(seed):
+    run_alone(seed_then_enable, seed)
 
 
 def enable_refused(rank, size, message, after_backward=False):
@@ -113,9 +131,38 @@ def test_storage_resizes_and_keeps_its_contents(plugin):
     assert torch.npu.memory_allocated() == 0
     x.untyped_storage().resize_(4000)
     assert x.fill_(2).sum().item() == 2000
-    twin = x._lazy_clone()
-    twin.sin_()
-    assert x[0].item() == 2
+
+
+@on_device(ANYNPU_SIM_LAG_MS=0)
+def test_any_tensor_can_be_cloned_lazily(plugin):
+    @torch.library.custom_op("device_test::borrowed", mutates_args=[], device_types="cpu")
+    def borrowed(x: torch.Tensor) -> torch.Tensor:
+        return torch.frombuffer(bytearray(x.nbytes), dtype=x.dtype).view_as(x).copy_(x)
+
+    producers = [
+        lambda x: x + x,
+        lambda x: x.sin().T[1:],
+        lambda x: torch.histogramdd(x, [2, 2]).bin_edges[0],
+        lambda x: torch.complex(x, x).conj(),
+        lambda x: torch.ops.npu.eltwise([x, x]),
+        lambda x: x[:0].clone(),
+        borrowed,
+    ]
+    writes = [torch.Tensor.neg_, torch.Tensor.zero_, lambda t: t.resize_(99).zero_()]
+    for produce, write, device in itertools.product(producers, writes, ("npu:0", "npu:1")):
+        original = produce(torch.arange(6.0, device=device).view(3, 2))
+        values = original.tolist()
+        first, second = original._lazy_clone(), original._lazy_clone()
+        assert first.tolist() == values and first.stride() == original.stride()
+        write(first)
+        assert original.tolist() == values
+        write(original)
+        assert second.tolist() == values
+        assert write(second).tolist() == first.tolist() == original.tolist()
+        for tensor in (original, first, second):
+            assert tensor.untyped_storage().device == tensor.device == original.device
+    pinned = torch.ones(3).pin_memory()
+    assert pinned._lazy_clone().neg_().is_pinned() and pinned.tolist() == [1, 1, 1]
 
 
 @on_device(**LATE)
@@ -138,6 +185,16 @@ def test_streams_and_events_order_work(plugin):
     assert side.query()
     assert side.native_handle not in (0, torch.npu.current_stream().native_handle)
 
+    other = torch.npu.Stream("npu:1")
+    for wait in (end.wait, lambda stream: stream.wait_stream(side)):
+        pinned = torch.zeros(1000, pin_memory=True)
+        with side:
+            pinned.copy_(y + y, non_blocking=True)
+            end.record()
+        wait(other)
+        other.synchronize()
+        assert pinned.eq(8).all()
+
 
 @on_device(SIMULATED, ANYNPU_SIM_LAG_MS=300)
 def test_memory_outlives_the_streams_that_use_it(plugin):
@@ -147,12 +204,36 @@ def test_memory_outlives_the_streams_that_use_it(plugin):
     torch.npu.synchronize()
     with side:
         y = x + pinned.to("npu", non_blocking=True)
-        back = y.to("cpu", non_blocking=True)
+        back = torch.empty(1000, pin_memory=True).copy_(y, non_blocking=True)
     x.record_stream(side)
     del x, pinned
     scribbles = torch.zeros(1000, device="npu"), torch.zeros(1000, pin_memory=True)
     torch.npu.synchronize()
     assert back.is_pinned() and back.eq(4).all() and not scribbles[1].any()
+
+
+@on_device(SIMULATED, **LATE)
+def test_non_blocking_copies_never_show_stale_data(plugin):
+    def into(target):
+        return lambda host: target.copy_(host, non_blocking=True)
+
+    uploads = [
+        lambda host: host.to("npu", non_blocking=True),
+        lambda host: host.to("npu", torch.bfloat16, non_blocking=True),
+        into(torch.empty(4, 3, device="npu").T),
+        into(torch.empty(4, 6, device="npu").T[::2]),
+        into(torch.empty(2, 3, 4, device="npu")),
+    ]
+    downloads = [
+        lambda x: x.to("cpu", non_blocking=True),
+        lambda x: torch.empty(3, 4, pin_memory=True).copy_(x, non_blocking=True),
+    ]
+    for start, (download, upload) in enumerate(itertools.product(downloads, uploads)):
+        x = torch.arange(start, start + 12.0).view(3, 4)
+        assert upload(download(x.npu())).cpu().eq(x).all()
+    for source in (x.npu(), x.repeat(1, 2).npu()[:, 4:]):
+        back = (source + source).to("cpu", non_blocking=True)
+        assert back.equal(x + x) and back.is_pinned()
 
 
 @on_device(**LATE)

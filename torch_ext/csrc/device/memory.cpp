@@ -6,7 +6,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
-#include <vector>
+#include <deque>
 
 #include "anynpu/allocator.h"
 #include "bridge.h"
@@ -49,14 +49,17 @@ c10::CachingAllocator::Stat stat_of(const Gauge& gauge) {
 
 class DeviceMemory final : public c10::DeviceAllocator {
  public:
+  // Without an index it serves the current device.
+  explicit DeviceMemory(c10::Device device) : device_(device) {}
+
   c10::DataPtr allocate(size_t bytes) override {
-    const c10::Stream stream = current_stream(kType);
+    const c10::Stream stream = current_stream(device_);
     return allocate_from(cache_of(stream.device_index()), bytes, handle_of(stream), free_device,
                          stream.device());
   }
   c10::DeleterFnPtr raw_deleter() const override { return free_device; }
   void copy_data(void* to, const void* from, size_t bytes) const override {
-    copy_on(resolve(), to, from, bytes);
+    copy_on(resolve(device_), to, from, bytes);
   }
   bool initialized() override { return true; }
 
@@ -98,6 +101,8 @@ class DeviceMemory final : public c10::DeviceAllocator {
   static anynpu::Allocator& checked_cache(c10::DeviceIndex index) {
     return cache_of(resolve({kType, index}).index());
   }
+
+  c10::Device device_;
 };
 
 class PinnedMemory final : public at::HostAllocator {
@@ -150,8 +155,17 @@ class LendingMemory final : public c10::Allocator {
 
 // The allocators are never destroyed: tensors may outlive static objects.
 c10::Allocator* device_allocator() {
-  static auto* const allocator = new DeviceMemory();
+  static auto* const allocator = new DeviceMemory(kType);
   return allocator;
+}
+
+c10::Allocator* device_allocator(c10::DeviceIndex index) {
+  static auto* const allocators = [] {
+    auto* all = new std::deque<DeviceMemory>();
+    for (c10::DeviceIndex i = 0; i < count(); ++i) all->emplace_back(c10::Device(kType, i));
+    return all;
+  }();
+  return &allocators->at(index);
 }
 
 c10::Allocator* pinned_allocator() { return at::getHostAllocator(kType); }
@@ -190,7 +204,7 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
       c10::getDeviceAllocator(kType)->recordStream(storage.data_ptr(), current_stream(kType));
     }
   }
-  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_data_ptr(std::move(data));  // unlike the _noswap form, it ends copy-on-write
   storage.set_nbytes(bytes);
 }
 

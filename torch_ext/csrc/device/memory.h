@@ -10,6 +10,8 @@ void install_allocators();
 
 // Allocates for the current device and stream.
 c10::Allocator* device_allocator();
+// The same for one device, whichever is current.
+c10::Allocator* device_allocator(c10::DeviceIndex index);
 c10::Allocator* pinned_allocator();
 c10::Device device_holding(const void* address);
 bool is_pinned(const void* address);

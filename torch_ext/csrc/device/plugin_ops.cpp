@@ -1,13 +1,17 @@
 #include "device/plugin_ops.h"
 
+#include <ATen/Dispatch.h>
 #include <ATen/Dispatch_v2.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/OpMathType.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <cmath>
+#include <limits>
 #include <map>
 
 #include "anynpu/ops.h"
@@ -33,6 +37,24 @@ bool is_float_type(c10::ScalarType type) {
 }
 
 bool is_real(const at::Scalar& scalar) { return !scalar.isComplex() && !scalar.isBoolean(); }
+
+// Whether a floating type holds the factor, give or take rounding. For the others, ATen's kernels
+// decide what becomes zero, infinity or an error.
+bool is_in_range(double factor, c10::ScalarType type) {
+  if (!is_float_type(type)) return false;
+  return factor == 0 ||
+         AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, type, "range", [&] {
+           using Limits = std::numeric_limits<scalar_t>;
+           return std::abs(factor) >= static_cast<double>(Limits::denorm_min()) &&
+                  std::abs(factor) <= static_cast<double>(Limits::max());
+         });
+}
+
+// The same for the type in which ATen computes with the tensor: float32 for the half types.
+bool can_scale(const at::Tensor& tensor, double factor) {
+  return is_float_type(tensor.scalar_type()) &&
+         is_in_range(factor, at::toOpMathType(tensor.scalar_type()));
+}
 
 // Skips the dispatcher.
 at::Tensor empty_as(const at::Tensor& model, at::IntArrayRef shape) {
@@ -138,10 +160,11 @@ Result fold(Inputs inputs, const at::Tensor& out, anynpu_reduce_op reduce,
   return launch(op, lined->result, first.device());
 }
 
-// A Python number beside a floating tensor, which leaves the result's dtype alone.
+// A Python int or float beside a floating tensor, which leaves the result's dtype alone.
 bool is_number_for(const at::Tensor& number, const at::Tensor& tensor) {
   return number.unsafeGetTensorImpl()->is_wrapped_number() && number.is_cpu() &&
-         !number.is_complex() && is_float_type(tensor.scalar_type());
+         !number.is_complex() && number.scalar_type() != at::kBool &&
+         is_float_type(tensor.scalar_type());
 }
 
 template <int Sign>
@@ -152,14 +175,16 @@ Result add(Arguments arguments, const at::Tensor& out) {
   if (!is_real(alpha)) return std::nullopt;
   // Saves a device the trip through the host. Half types would round the number too early.
   if (!host_memory() && is_number_for(other, self) && self.itemsize() >= sizeof(float)) {
-    other = empty_as(self, {}).fill_(other.item());
+    // A number that is too large becomes infinity here; fill_() would refuse it.
+    other = empty_as(self, {}).fill_(other.to(self.scalar_type()).item());
   }
   const std::array coefficients{1.0, Sign * alpha.toDouble()};
   const bool floating = is_float_type(self.scalar_type());
   if (coefficients[1] == 1 && (floating || !alpha.isFloatingPoint())) {
     return fold({&self, &other}, out, ANYNPU_SUM);
   }
-  return floating ? fold({&self, &other}, out, ANYNPU_SUM, coefficients) : std::nullopt;
+  if (!is_in_range(coefficients[1], self.scalar_type())) return std::nullopt;
+  return fold({&self, &other}, out, ANYNPU_SUM, coefficients);
 }
 
 Result multiply(Arguments arguments, const at::Tensor& out) {
@@ -167,6 +192,7 @@ Result multiply(Arguments arguments, const at::Tensor& out) {
   const at::Tensor& other = arguments[1].toTensor();
   if (!is_number_for(other, self)) return fold({&self, &other}, out, ANYNPU_PRODUCT);
   const double factor = other.item().toDouble();
+  if (!can_scale(self, factor)) return std::nullopt;
   return fold({&self}, out, ANYNPU_SUM, {&factor, 1});
 }
 
@@ -223,8 +249,10 @@ Result addmm(Arguments arguments, const at::Tensor& out) {
   const at::Scalar beta = arguments[3].toScalar();
   const at::Scalar alpha = arguments[4].toScalar();
   if (!is_real(alpha) || !is_real(beta) || alpha.toDouble() == 0) return std::nullopt;
-  return multiply_matrices(arguments[1].toTensor(), arguments[2].toTensor(), 2, out,
-                           arguments[0].toTensor(), alpha.toDouble(), beta.toDouble());
+  const at::Tensor& x = arguments[1].toTensor();
+  if (!can_scale(x, alpha.toDouble()) || !can_scale(x, beta.toDouble())) return std::nullopt;
+  return multiply_matrices(x, arguments[2].toTensor(), 2, out, arguments[0].toTensor(),
+                           alpha.toDouble(), beta.toDouble());
 }
 
 // ---- Fill and copy ----
@@ -237,11 +265,15 @@ Result fill_with(const at::Scalar& value, const at::Tensor& out) {
   const std::optional<Operands> lined = line_up(ANYNPU_OP_FILL, out, {});
   if (!lined) return std::nullopt;
   Op op = make_op(ANYNPU_OP_FILL, {}, {&lined->output, 1});
-  // ATen's conversion refuses a value that does not fit.
   alignas(c10::complex<double>) std::byte element[sizeof(c10::complex<double>)];
-  AT_DISPATCH_V2(type, "fill_", AT_WRAP([&] { new (element) scalar_t(value.to<scalar_t>()); }),
-                 AT_EXPAND(AT_ALL_TYPES_AND_COMPLEX), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES),
-                 at::kBool, at::kHalf, at::kBFloat16, at::kComplexHalf);
+  try {
+    AT_DISPATCH_V2(type, "fill_", AT_WRAP([&] { new (element) scalar_t(value.to<scalar_t>()); }),
+                   AT_EXPAND(AT_ALL_TYPES_AND_COMPLEX), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES),
+                   at::kBool, at::kHalf, at::kBFloat16, at::kComplexHalf);
+  } catch (const std::exception&) {
+    // The value does not fit. ATen's kernel raises that too, except for a single half element.
+    return std::nullopt;
+  }
   op.value = element;
   return launch(op, out, out.device());
 }
@@ -295,7 +327,11 @@ Result copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocki
   Route route = Route::kComposed;
   const at::Tensor host_from = from.is_cpu() ? from : host_twin(from);
   const at::Tensor host_to = to.is_cpu() ? to : host_twin(to);
-  if (!from.is_cpu()) route = std::max(route, transfer(host_from, from));
+  if (from.is_cpu()) {
+    wait_until_readable(from, to.device());
+  } else {
+    route = std::max(route, transfer(host_from, from));
+  }
   host_to.copy_(host_from);
   if (!to.is_cpu()) route = std::max(route, transfer(to, host_to));
   return Served{to, route};

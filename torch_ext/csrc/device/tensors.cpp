@@ -2,7 +2,9 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/_lazy_clone_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/native_dropout_native.h>
@@ -14,10 +16,12 @@
 #include <ATen/ops/view_native.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/COW.h>
 
 #include "device/kernels.h"
 #include "device/memory.h"
 #include "device/streams.h"
+#include "device/transfer.h"
 
 namespace anynpu::torch_ext::device {
 namespace {
@@ -81,6 +85,40 @@ void record_stream(at::Tensor& self, at::Stream stream) {
   c10::getDeviceAllocator(kType)->recordStream(self.storage().data_ptr(), stream);
 }
 
+// PyTorch's own code, such as ZeroRedundancyOptimizer, reads the result of
+// to("cpu", non_blocking=True) without waiting.
+at::Tensor to_copy(const at::Tensor& self, Maybe<at::ScalarType> dtype, Maybe<at::Layout> layout,
+                   Maybe<at::Device> device, Maybe<bool> pinned, bool non_blocking,
+                   Maybe<at::MemoryFormat> format) {
+  at::Tensor copy = at::native::_to_copy(self, dtype, layout, device, pinned, non_blocking, format);
+  if (non_blocking && copy.is_cpu() && self.is_privateuseone()) {
+    wait_until_readable(copy, self.device());
+  }
+  return copy;
+}
+
+// Copy-on-write knows nothing of streams, and cannot share memory that another library owns. In
+// those cases the copy is made at once.
+at::Tensor lazy_clone(const at::Tensor& self) {
+  namespace cow = c10::impl::cow;
+  const c10::DeviceGuard guard(self.device());
+  c10::StorageImpl& storage = *self.storage().unsafeGetStorageImpl();
+  if (host_memory() &&
+      (cow::has_simple_data_ptr(storage) || cow::is_cow_data_ptr(storage.data_ptr()))) {
+    // The copy is made at the first write, when another device may be current.
+    storage.set_allocator(device_allocator(self.device().index()));
+    return at::native::_lazy_clone(self);
+  }
+  c10::Storage copy(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                    device_allocator()->clone(storage.data(), storage.nbytes()), device_allocator(),
+                    /*resizable=*/true);
+  auto clone =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(copy), self.key_set(), self.dtype());
+  clone.unsafeGetTensorImpl()->set_sizes_and_strides(self.sizes(), self.strides(),
+                                                     self.storage_offset());
+  return clone;
+}
+
 // Allows `parameter.data = ...` between the CPU and the device. FSDP needs that, and without it
 // Module.to() replaces the parameters, which unties shared weights.
 bool may_swap_data(const at::Tensor& self, const at::Tensor& from) {
@@ -135,6 +173,8 @@ void install_tensor_kernels() {
   library.impl("set_.source_Tensor", TORCH_FN(native::set_tensor_));
   library.impl("is_set_to", TORCH_FN(native::is_set_to));
   library.impl("record_stream", TORCH_FN(record_stream));
+  library.impl("_lazy_clone", TORCH_FN(lazy_clone));
+  if (!host_memory()) library.impl("_to_copy", TORCH_FN(to_copy));
 
   library.impl("as_strided", TORCH_FN(native::as_strided_tensorimpl));
   library.impl("view", TORCH_FN(native::view));

@@ -83,6 +83,7 @@ Route move_bits(const at::Tensor& to, const at::Tensor& from, bool non_blocking)
     target.copy_(source);
     return Route::kNative;
   };
+  if (from.is_cpu() && staged.is_cpu()) wait_until_readable(from, to.device());
   const Route first = step(staged, from, non_blocking && has_gaps);
   return std::max({Route::kComposed, first, step(to, staged, non_blocking && has_gaps)});
 }
@@ -92,6 +93,11 @@ Route move_bits(const at::Tensor& to, const at::Tensor& from, bool non_blocking)
 Route transfer(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (to.numel() == 0) return Route::kNative;
   return translate_errors([&] { return move_bits(bits_of(to), bits_of(from), non_blocking); });
+}
+
+void wait_until_readable(const at::Tensor& host, c10::Device device) {
+  if (!is_pinned(host.const_data_ptr())) return;
+  translate_errors([&] { synchronize(context_for(device)); });
 }
 
 }  // namespace anynpu::torch_ext::device

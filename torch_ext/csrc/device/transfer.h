@@ -11,4 +11,7 @@ namespace anynpu::torch_ext::device {
 // from the host, unless it is `non_blocking` and the host memory is pinned.
 Route transfer(const at::Tensor& to, const at::Tensor& from, bool non_blocking = false);
 
+// Waits for any copy into the CPU tensor that the device's current stream may have queued.
+void wait_until_readable(const at::Tensor& host, c10::Device device);
+
 }  // namespace anynpu::torch_ext::device
