@@ -8,6 +8,7 @@
 #include "device/generator.h"
 #include "device/memory.h"
 #include "device/mirror.h"
+#include "device/optimizers.h"
 #include "device/streams.h"
 
 namespace anynpu::torch_ext::device {
@@ -50,9 +51,9 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
-// Batch norm updates these although its schemas do not say so.
-bool is_running_statistic(const c10::Argument& argument) {
-  return argument.name().starts_with("running_");
+// Batch norm and run_fused_optimizer() update these although the schemas do not say so.
+bool is_written_unannounced(const c10::Argument& argument) {
+  return argument.name().starts_with("running_") || argument.name() == "found_inf";
 }
 
 // Beside device tensors, PyTorch allows CPU scalars, indices and sequence lengths.
@@ -101,7 +102,7 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::Stack& stack) {
                   device, " and ", tensor.device(), " (argument '", argument.name(), "' of ",
                   op.operator_name(), ")");
       if (!tensor.is_cpu())
-        mirror.add(tensor, is_written(argument) || is_running_statistic(argument));
+        mirror.add(tensor, is_written(argument) || is_written_unannounced(argument));
     });
   }
   mirror.open();
@@ -121,7 +122,11 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::Stack& stack) {
   }
   {
     const LendDeviceMemory lend(device);
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    if (is_fused_optimizer(schema)) {
+      run_fused_optimizer(op, stack);
+    } else {
+      op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    }
   }
   mirror.close();
   if (cpu_destination.defined()) return;

@@ -51,6 +51,14 @@ bool same_layout(const at::Tensor& a, const at::Tensor& b) {
          a.is_neg() == b.is_neg();
 }
 
+// An expanded tensor's elements, once each: a device may refuse to write one twice.
+at::Tensor without_repeats(at::Tensor tensor) {
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) tensor = tensor.narrow(dim, 0, 1);
+  }
+  return tensor;
+}
+
 // Hands host-addressable bytes to the device. The CPU storage is left pointing at them.
 c10::DataPtr take_data(const c10::Storage& host, c10::Device device) {
   c10::DataPtr data = host.set_data_ptr({host.mutable_data(), at::kCPU});
@@ -166,7 +174,7 @@ void Mirror::write_back(const TensorPair& pair) {
     if (needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
     copy_layout(tensor, twin, static_cast<int64_t>(shift));
   }
-  if (!host_memory()) transfer(tensor, twin);
+  if (!host_memory()) transfer(without_repeats(tensor), without_repeats(twin));
 }
 
 const Mirror::StoragePair& Mirror::pair_for_result(const at::Tensor& result) {
