@@ -85,6 +85,17 @@ void Event::block(anynpu_stream* stream) const {
   tracker_.block(stream, handle_, *recorded_after_);
 }
 
+void Event::block(const Context& waiter) const {
+  if (waiter.device == device_) return block(waiter.stream);
+  {
+    // A tracker follows one device, so communication must end before another device builds on it.
+    const DeviceGuard guard(plugin_, device_);
+    tracker_.wait_for_success(tracker_.copy_of(*recorded_after_));
+  }
+  const DeviceGuard guard(waiter);
+  WorkTracker::of(waiter).block(waiter.stream, handle_, {});
+}
+
 bool Event::done() const {
   const DeviceGuard guard(plugin_, device_);
   return tracker_.have_succeeded(tracker_.copy_of(*recorded_after_)) &&
@@ -101,6 +112,12 @@ bool Event::has_passed() const {
   const DeviceGuard guard(plugin_, device_);
   const auto dropped = tracker_.was_dropped(tracker_.copy_of(*recorded_after_));
   return dropped && (*dropped || tracker_.query(nullptr, handle_));
+}
+
+void Event::drain() const {
+  const DeviceGuard guard(plugin_, device_);
+  if (tracker_.wait_for_end(tracker_.copy_of(*recorded_after_))) return;
+  tracker_.check_wait(nullptr, plugin_.runtime.event_synchronize(handle_));
 }
 
 float Event::elapsed_ms(const Event& end) const {

@@ -126,9 +126,6 @@ class Launch {
         return queue(hccl_.HcclReduce, address(*send),
                      is_root() ? address(*recv) : scratch(send->count), send->count, type(), op(),
                      request_.root);
-      case ANYNPU_SCATTER:
-        return queue(hccl_.HcclScatter, is_root() ? address(Parts(send, comm_.size).all) : nullptr,
-                     address(*recv), recv->count, type(), request_.root);
       case ANYNPU_ALL_GATHER:
         return all_gather(*send, Parts(recv, comm_.size));
       case ANYNPU_REDUCE_SCATTER:
@@ -215,8 +212,6 @@ bool supports_collective(anynpu_comm* comm, anynpu_collective_kind kind, anynpu_
   switch (kind) {
     case ANYNPU_BROADCAST:
       return true;
-    case ANYNPU_SCATTER:
-      return uneven == 0;
     case ANYNPU_ALL_TO_ALL:
       return chip.all_to_all;
     case ANYNPU_ALL_GATHER:
@@ -237,10 +232,12 @@ void launch_collective(anynpu_comm* comm, const Collective* collective, const an
     fail(ANYNPU_UNSUPPORTED, "HCCL has no {} of {} with {} on {}", name_of(collective->kind),
          name_of(collective->dtype), name_of(collective->reduce), cann().soc);
   }
-  comm->queue(name_of(collective->kind), *call, [&] { Launch(*comm, *collective, *call).run(); });
+  comm->check_not_aborted();
+  Launch(*comm, *collective, *call).run();
 }
 
 void transfer(anynpu_comm* comm, const Message* messages, size_t count, const anynpu_call* call) {
+  comm->check_not_aborted();
   if (count == 0) return;
   std::vector<HcclSendRecvItem> items;
   items.reserve(count);
@@ -252,9 +249,7 @@ void transfer(anynpu_comm* comm, const Message* messages, size_t count, const an
                      .remoteRank = static_cast<uint32_t>(message.peer)});
   }
   // Also for a single message, which the peer may have put in a batch.
-  comm->queue("a send or receive", *call, [&] {
-    call_hccl(cann().hccl.HcclBatchSendRecv, items.data(), count, comm->handle, call->stream);
-  });
+  call_hccl(cann().hccl.HcclBatchSendRecv, items.data(), count, comm->handle, call->stream);
 }
 
 }  // namespace anynpu::ascend

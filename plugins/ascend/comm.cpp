@@ -5,6 +5,7 @@
 #include <fstream>
 #include <map>
 #include <memory>
+#include <random>
 #include <type_traits>
 #include <vector>
 
@@ -131,7 +132,6 @@ void destroy(anynpu_comm* comm) {
   Cleanup cleanup;
   std::optional<DeviceScope> scope;
   cleanup.run([&] { scope.emplace(device); });
-  cleanup.run([&] { device.watch.close(comm->health); });
   cleanup.run([&] { call_hccl(cann().hccl.HcclCommDestroy, comm->handle); });
   const anynpu_comm* holder = comm;
   device.fused_comm.compare_exchange_strong(holder, nullptr);
@@ -153,7 +153,6 @@ void adopt(std::span<const HcclComm> handles, std::span<const int32_t> devices, 
       char name[COMM_NAME_MAX_LENGTH + 1] = {};
       call_hccl(cann().hccl.HcclGetCommName, handles[i], name);
       comms[i]->name = name;
-      comms[i]->device->watch.start_afresh();
     }
   } catch (...) {
     for (size_t i = 0; i < handles.size(); ++i) guarded<destroy>(std::exchange(comms[i], nullptr));
@@ -161,9 +160,25 @@ void adopt(std::span<const HcclComm> handles, std::span<const int32_t> devices, 
   }
 }
 
+// Ranks that each held their own device's turn while they waited for another's could wait in a
+// circle. So all take it, or all let go and try again.
+std::unique_lock<std::timed_mutex> take_setup_turn(const anynpu_comm_config& config) {
+  constexpr unsigned kLongestTryMs = 50;
+  const auto all_have_it = [](const std::vector<std::string>& offers) {
+    return std::ranges::count(offers, "no") == 0 ? "yes" : "no";
+  };
+  std::random_device random;
+  for (int round = 0;; ++round) {
+    std::unique_lock turn(Device::current().comm_setup,
+                          std::chrono::milliseconds(random() % kLongestTryMs));
+    const std::string topic = std::format("turn{}", round);
+    if (agree(config, topic, turn ? "yes" : "no", all_have_it) == "yes") return turn;
+  }
+}
+
 void create(const anynpu_comm_config* config, anynpu_comm** comm) {
   const int32_t device = Device::current_index();
-  const std::lock_guard lock(Device::current().comm_setup);
+  const auto turn = take_setup_turn(*config);
   const Profile profile = own_profile();
   apply_settings(profile);
   // All ranks have arrived once this returns, so HCCL's own, shorter timeout does not bite.
@@ -192,23 +207,16 @@ void create_all(int32_t size, const int32_t* devices, int64_t /*timeout_ms*/, an
   adopt(handles, list, 0, size, profile.abilities, comms);
 }
 
-// HCCL can't tell the peers: their own deadlines end their work.
-void abort_comm(anynpu_comm* comm, const char* reason) {
-  const DeviceScope scope(*comm->device);
-  comm->device->watch.fail(comm->health, Error(ANYNPU_ABORTED, reason));
-}
+// HCCL has no abort. The host ends queued work by aborting its streams.
+void abort_comm(anynpu_comm* comm, const char* /*reason*/) { comm->is_aborted = true; }
 
 void async_error(anynpu_comm* comm) {
-  Watch& watch = comm->device->watch;
-  watch.throw_if_failed(comm->health);
+  comm->check_not_aborted();
+  if (!cann().chip.reports_async_errors) return;
   const DeviceScope scope(*comm->device);
-  watch.poll();
-  if (cann().chip.reports_async_errors) {
-    HcclResult fault = HCCL_SUCCESS;
-    call_hccl(cann().hccl.HcclGetCommAsyncError, comm->handle, &fault);
-    if (fault != HCCL_SUCCESS) watch.fail(comm->health, hccl_error("an HCCL transfer", fault));
-  }
-  watch.throw_if_failed(comm->health);
+  HcclResult fault = HCCL_SUCCESS;
+  call_hccl(cann().hccl.HcclGetCommAsyncError, comm->handle, &fault);
+  if (fault != HCCL_SUCCESS) throw hccl_error("an HCCL transfer", fault);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // An HCCL communicator.
 #pragma once
 
+#include <atomic>
 #include <string>
-#include <string_view>
 
 #include "plugins/ascend/device.h"
 
@@ -24,14 +24,10 @@ struct anynpu_comm {
   int32_t size = 1;
   std::string name;  // by which the fused ops find it
   anynpu::ascend::Agreement agreed;
-  anynpu::ascend::Health health;
+  std::atomic<bool> is_aborted = false;
 
-  // Runs `enqueue` unless the communicator is broken, and gives its work the call's deadline.
-  template <typename Enqueue>
-  void queue(std::string_view what, const anynpu_call& call, const Enqueue& enqueue) {
-    device->watch.throw_if_failed(health);
-    enqueue();
-    device->watch.follow(health, what, call);
+  void check_not_aborted() const {
+    if (is_aborted) anynpu::fail(ANYNPU_ABORTED, "the communicator was aborted");
   }
 };
 

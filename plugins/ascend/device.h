@@ -4,7 +4,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "plugins/ascend/watch.h"
+#include "plugins/ascend/sdk/sdk.h"
 
 namespace anynpu::ascend {
 
@@ -21,8 +21,7 @@ class Device {
   // Gives the calling thread the device's default context, which other libraries share.
   void make_current();
 
-  Watch watch;
-  std::mutex comm_setup;  // HCCL can't set up two communicators on one device at once
+  std::timed_mutex comm_setup;  // HCCL can't set up two communicators on one device at once
   // On a chip that allows only one, the communicator that runs the fused ops.
   std::atomic<const anynpu_comm*> fused_comm = nullptr;
 

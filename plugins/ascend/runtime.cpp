@@ -1,58 +1,16 @@
 // Devices, memory, streams and events.
 #include <cstdio>
-#include <map>
-#include <memory>
-#include <mutex>
 
 #include "anynpu/plugin_support.h"
-#include "plugins/ascend/cleanup.h"
 #include "plugins/ascend/device.h"
 #include "plugins/ascend/tables.h"
-
-struct anynpu_event {
-  anynpu::ascend::aclrtEvent handle = nullptr;
-  anynpu::ascend::Watch* watch = nullptr;
-  std::mutex mutex;
-  anynpu::ascend::Mark recorded;
-
-  anynpu::ascend::Mark mark() {
-    const std::lock_guard lock(mutex);
-    return recorded;
-  }
-};
 
 namespace anynpu::ascend {
 namespace {
 
 using support::guarded;
 
-class PinnedBlocks {
- public:
-  void add(const void* data, size_t bytes) {
-    const std::lock_guard lock(mutex_);
-    sizes_[address(data)] = bytes;
-  }
-  void remove(const void* data) {
-    const std::lock_guard lock(mutex_);
-    sizes_.erase(address(data));
-  }
-  bool contains(const void* data) {
-    const std::lock_guard lock(mutex_);
-    const auto block = sizes_.lower_bound(address(data));
-    return block != sizes_.end() && address(data) - block->first < block->second;
-  }
-
- private:
-  static uintptr_t address(const void* data) { return reinterpret_cast<uintptr_t>(data); }
-
-  std::mutex mutex_;
-  std::map<uintptr_t, size_t, std::greater<>> sizes_;
-};
-
-PinnedBlocks& pinned_blocks() {
-  static auto* const blocks = new PinnedBlocks;
-  return *blocks;
-}
+constexpr int32_t kNoTimeout = -1;
 
 void device_count(int32_t* count) { *count = cann().device_count; }
 
@@ -63,33 +21,20 @@ void device_info(anynpu_device_info* info) {
 
 void set_device(int32_t device) { Device::at(device).make_current(); }
 void get_device(int32_t* device) { *device = Device::current_index(); }
-void device_synchronize() { Device::current().watch.synchronize_device(); }
+void device_synchronize() { call_acl(cann().acl.aclrtSynchronizeDeviceWithTimeout, kNoTimeout); }
 
 void device_alloc(size_t bytes, void** data) {
   call_acl(cann().acl.aclrtMalloc, data, bytes, ACL_MEM_MALLOC_HUGE_FIRST);
 }
 void device_free(void* data, size_t /*bytes*/) { call_acl(cann().acl.aclrtFree, data); }
 
-void pinned_alloc(size_t bytes, void** data) {
-  call_acl(cann().acl.aclrtMallocHost, data, bytes);
-  pinned_blocks().add(*data, bytes);
-}
-void pinned_free(void* data, size_t /*bytes*/) {
-  pinned_blocks().remove(data);
-  call_acl(cann().acl.aclrtFreeHost, data);
-}
+void pinned_alloc(size_t bytes, void** data) { call_acl(cann().acl.aclrtMallocHost, data, bytes); }
+void pinned_free(void* data, size_t /*bytes*/) { call_acl(cann().acl.aclrtFreeHost, data); }
 
 void copy(void* to, const void* from, size_t bytes, anynpu_copy_kind kind, anynpu_stream* stream) {
-  aclrtMemcpyKind direction = ACL_MEMCPY_DEVICE_TO_DEVICE;
-  if (kind != ANYNPU_DEVICE_TO_DEVICE) {
-    const bool upload = kind == ANYNPU_HOST_TO_DEVICE;
-    direction = upload ? ACL_MEMCPY_HOST_TO_DEVICE : ACL_MEMCPY_DEVICE_TO_HOST;
-    // With pageable memory the call waits for the stream and has no timeout, so we wait first.
-    if (!pinned_blocks().contains(upload ? from : to)) {
-      Watch& watch = Device::current().watch;
-      if (watch.has_pending_work()) watch.synchronize(stream);
-    }
-  }
+  const aclrtMemcpyKind direction = kind == ANYNPU_HOST_TO_DEVICE   ? ACL_MEMCPY_HOST_TO_DEVICE
+                                    : kind == ANYNPU_DEVICE_TO_HOST ? ACL_MEMCPY_DEVICE_TO_HOST
+                                                                    : ACL_MEMCPY_DEVICE_TO_DEVICE;
   call_acl(cann().acl.aclrtMemcpyAsync, to, bytes, from, bytes, direction, stream);
 }
 
@@ -112,67 +57,76 @@ void stream_create(int32_t /*high_priority*/, anynpu_stream** stream) {
   *stream = static_cast<anynpu_stream*>(handle);
 }
 
-bool is_idle(anynpu_stream* stream) { return Device::current().watch.query(stream); }
+void stream_destroy(anynpu_stream* stream) { call_acl(cann().acl.aclrtDestroyStream, stream); }
 
-void stream_synchronize(anynpu_stream* stream) { Device::current().watch.synchronize(stream); }
-
-void stream_destroy(anynpu_stream* stream) {
-  Cleanup cleanup;
-  const bool waited = cleanup.run([&] {
-    if (!is_idle(stream)) stream_synchronize(stream);
-  });
-  // The SDK would wait without a timeout for a stream that a failed collective still blocks.
-  if (waited || is_idle(stream)) {
-    cleanup.run([&] { Device::current().watch.forget(stream); });
-    cleanup.run([&] { call_acl(cann().acl.aclrtDestroyStream, stream); });
-  }
-  cleanup.finish();
+void stream_query(anynpu_stream* stream, int32_t* done) {
+  aclrtStreamStatus status = 0;
+  call_acl(cann().acl.aclrtStreamQuery, stream, &status);
+  *done = status == ACL_STREAM_STATUS_COMPLETE ? 1 : 0;
 }
 
-void stream_query(anynpu_stream* stream, int32_t* done) { *done = is_idle(stream) ? 1 : 0; }
+void stream_synchronize(anynpu_stream* stream) {
+  call_acl(cann().acl.aclrtSynchronizeStreamWithTimeout, stream, kNoTimeout);
+}
 
 void stream_wait_event(anynpu_stream* stream, anynpu_event* event) {
-  const Mark mark = event->mark();
-  if (mark.tick == 0) return;
-  Watch& watch = Device::current().watch;
-  if (&watch == event->watch) {
-    watch.block(stream, event->handle, mark);
-  } else if (!event->watch->was_dropped(mark)) {
-    call_acl(cann().acl.aclrtStreamWaitEvent, stream, event->handle);
-  }
+  call_acl(cann().acl.aclrtStreamWaitEvent, stream, event);
+}
+
+void stream_abort(anynpu_stream* stream) {
+  if (!cann().chip.aborts_streams) fail(ANYNPU_UNSUPPORTED, "this chip can't abort a stream");
+  call_acl(cann().acl.aclrtStreamAbort, stream);
 }
 
 void event_create(int32_t timing, anynpu_event** event) {
-  auto created = std::make_unique<anynpu_event>();
-  created->watch = &Device::current().watch;
-  call_acl(cann().acl.aclrtCreateEventExWithFlag, &created->handle,
+  aclrtEvent handle = nullptr;
+  call_acl(cann().acl.aclrtCreateEventExWithFlag, &handle,
            kEventSync | (timing != 0 ? kEventTimeLine : 0));
-  *event = created.release();
+  *event = static_cast<anynpu_event*>(handle);
 }
 
-void event_destroy(anynpu_event* event) {
-  const std::unique_ptr<anynpu_event> owned(event);
-  call_acl(cann().acl.aclrtDestroyEvent, event->handle);
-}
+void event_destroy(anynpu_event* event) { call_acl(cann().acl.aclrtDestroyEvent, event); }
 
 void event_record(anynpu_event* event, anynpu_stream* stream) {
-  const Mark mark = event->watch->mark(stream);
-  call_acl(cann().acl.aclrtRecordEvent, event->handle, stream);
-  const std::lock_guard lock(event->mutex);
-  event->recorded = mark;
+  call_acl(cann().acl.aclrtRecordEvent, event, stream);
 }
 
 void event_query(anynpu_event* event, int32_t* done) {
-  *done = event->watch->query(event->handle, event->mark()) ? 1 : 0;
+  aclrtEventRecordedStatus status = 0;
+  call_acl(cann().acl.aclrtQueryEventStatus, event, &status);
+  *done = status == ACL_EVENT_RECORDED_STATUS_COMPLETE ? 1 : 0;
 }
 
 void event_synchronize(anynpu_event* event) {
-  const Mark mark = event->mark();
-  if (mark.tick != 0) event->watch->synchronize(event->handle, mark);
+  call_acl(cann().acl.aclrtSynchronizeEventWithTimeout, event, kNoTimeout);
 }
 
 void event_elapsed_ms(anynpu_event* start, anynpu_event* end, float* ms) {
-  call_acl(cann().acl.aclrtEventElapsedTime, ms, start->handle, end->handle);
+  call_acl(cann().acl.aclrtEventElapsedTime, ms, start, end);
+}
+
+// A gate is a notify. The group's deadline ends a wait for it, by aborting the stream.
+void gate_create(anynpu_gate** gate) {
+  const Acl& acl = cann().acl;
+  if (!cann().chip.aborts_streams || !acl.aclrtCreateNotify || !acl.aclrtDestroyNotify ||
+      !acl.aclrtRecordNotify || !acl.aclrtWaitAndResetNotify) {
+    fail(ANYNPU_UNSUPPORTED, "this chip or release of CANN has no notifies");
+  }
+  constexpr uint64_t kForTheHost = 0;
+  aclrtNotify handle = nullptr;
+  call_acl(acl.aclrtCreateNotify, &handle, kForTheHost);
+  *gate = static_cast<anynpu_gate*>(handle);
+}
+
+void gate_destroy(anynpu_gate* gate) { call_acl(cann().acl.aclrtDestroyNotify, gate); }
+
+void gate_wait(anynpu_gate* gate, anynpu_stream* stream) {
+  constexpr uint32_t kForEver = 0;
+  call_acl(cann().acl.aclrtWaitAndResetNotify, gate, stream, kForEver);
+}
+
+void gate_open(anynpu_gate* gate, anynpu_stream* stream) {
+  call_acl(cann().acl.aclrtRecordNotify, gate, stream);
 }
 
 }  // namespace
@@ -201,6 +155,11 @@ const anynpu_runtime_table kRuntimeTable{
     .event_query = guarded<event_query>,
     .event_synchronize = guarded<event_synchronize>,
     .event_elapsed_ms = guarded<event_elapsed_ms>,
+    .stream_abort = guarded<stream_abort>,
+    .gate_create = guarded<gate_create>,
+    .gate_destroy = guarded<gate_destroy>,
+    .gate_wait = guarded<gate_wait>,
+    .gate_open = guarded<gate_open>,
 };
 
 }  // namespace anynpu::ascend

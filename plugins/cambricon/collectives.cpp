@@ -7,11 +7,12 @@
 #include <numeric>
 #include <thread>
 
+#include "anynpu/process.h"
 #include "plugins/cambricon/communicator.h"
 #include "plugins/cambricon/tables.h"
 
 struct anynpu_comm {
-  std::shared_ptr<anynpu::cambricon::Communicator> communicator;
+  anynpu::cambricon::Communicator communicator;
   int rank = 0;
   bool has_bfloat16 = false;
   bool propagates_nan = false;
@@ -123,13 +124,13 @@ void launch(anynpu_comm* comm, const Collective* collective, const anynpu_call* 
   if (!supports(comm, collective->kind, collective->dtype, collective->reduce, 0)) {
     fail(ANYNPU_UNSUPPORTED, "CNCL has no such collective");
   }
-  comm->communicator->launch(name_of(collective->kind), *launch, [&](cnclComm_t handle) {
+  comm->communicator.use([&](cnclComm_t handle) {
     enqueue(*comm, *collective, handle, launch->stream);
   });
 }
 
 void transfer(anynpu_comm* comm, const Message* messages, size_t count, const anynpu_call* launch) {
-  comm->communicator->launch("send or receive", *launch, [&](cnclComm_t handle) {
+  comm->communicator.use([&](cnclComm_t handle) {
     call(&Cncl::cnclGroupStart);
     try {
       for (const Message& message : std::span(messages, count)) {
@@ -150,8 +151,7 @@ void transfer(anynpu_comm* comm, const Message* messages, size_t count, const an
 // A communicator that was never handed out is aborted, since freeing it may wait for peers.
 struct Abandon {
   void operator()(anynpu_comm* comm) const {
-    comm->communicator->abort(Error(ANYNPU_ABORTED, "the group could not be made"));
-    warn_on_failure([&] { comm->communicator->close(); });
+    comm->communicator.abort(Error(ANYNPU_ABORTED, "the group could not be made"));
     delete comm;
   }
 };
@@ -176,15 +176,15 @@ std::vector<NewComm> join(Members members, int64_t timeout_ms) {
     std::vector<NewComm> comms(handles.size());
     for (size_t i = 0; i < handles.size(); ++i) {
       comms[i].reset(
-          new anynpu_comm{Communicator::start(handles[i], members.devices[i]), members.ranks[i]});
+          new anynpu_comm{{handles[i], members.devices[i]}, members.ranks[i]});
     }
     return comms;
   });
   auto result = task.get_future();
   std::thread(std::move(task)).detach();
-  const auto limit = std::min<std::chrono::milliseconds>(std::chrono::milliseconds(timeout_ms),
-                                                         std::chrono::years(1));
-  if (result.wait_for(limit) == std::future_status::timeout) {
+  const auto deadline = deadline_after(timeout_ms);
+  while (result.wait_for(kPollInterval) == std::future_status::timeout) {
+    if (RunningClock::now() < deadline) continue;
     fail(ANYNPU_TIMEOUT, "cnclInitComms timed out after {} ms: not all ranks joined", timeout_ms);
   }
   return result.get();
@@ -200,17 +200,21 @@ bool nan_survives(anynpu_comm& comm, int size, int64_t timeout_ms) {
   const Queue queue;
   call(&Cnrt::cnrtMemcpy, memory.get(), values.data(), bytes, cnrtMemcpyHostToDev);
   try {
-    const anynpu_call probe{.stream = queue.get(), .timeout_ms = timeout_ms};
-    comm.communicator->launch("the group's first all_reduce", probe, [&](cnclComm_t handle) {
+    comm.communicator.use([&](cnclComm_t handle) {
       for (auto* part = static_cast<float*>(memory.get()); const auto op : {cnclMax, cnclMin}) {
         call(&Cncl::cnclAllReduce, part, part, size, cnclFloat32, op, handle, queue.get());
         part += size;
       }
     });
-    call(&Cnrt::cnrtQueueSync, queue.get());
-    comm.communicator->check_health();
+    const auto deadline = deadline_after(timeout_ms);
+    for (const Backoff backoff; !is_done(&Cnrt::cnrtQueueQuery, queue.get()); backoff.pause()) {
+      comm.communicator.check_health();
+      if (RunningClock::now() < deadline) continue;
+      fail(ANYNPU_TIMEOUT, "the group's first all_reduce timed out after {} ms", timeout_ms);
+    }
+    comm.communicator.check_health();
   } catch (const Error& error) {
-    comm.communicator->abort(error);
+    comm.communicator.abort(error);
     (void)neuware().cnrtQueueSync(queue.get());  // before the memory goes
     throw;
   }
@@ -264,7 +268,7 @@ void create_all(int32_t size, const int32_t* devices, int64_t timeout_ms, anynpu
         call(&Cnrt::cnrtSetDevice, devices[rank]);
         examine(*joined[rank], devices[rank], size, timeout_ms);
       } catch (const Error& error) {
-        for (const NewComm& comm : joined) comm->communicator->abort(error);
+        for (const NewComm& comm : joined) comm->communicator.abort(error);
         throw;
       }
     });
@@ -273,13 +277,13 @@ void create_all(int32_t size, const int32_t* devices, int64_t timeout_ms, anynpu
   for (int rank = 0; rank < size; ++rank) comms[rank] = joined[rank].release();
 }
 
-void destroy(anynpu_comm* comm) { std::unique_ptr<anynpu_comm>(comm)->communicator->close(); }
+void destroy(anynpu_comm* comm) { delete comm; }
 
 void abort(anynpu_comm* comm, const char* reason) {
-  comm->communicator->abort(Error(ANYNPU_ABORTED, reason));
+  comm->communicator.abort(Error(ANYNPU_ABORTED, reason));
 }
 
-void async_error(anynpu_comm* comm) { comm->communicator->check_health(); }
+void async_error(anynpu_comm* comm) { comm->communicator.check_health(); }
 
 }  // namespace
 

@@ -1,5 +1,4 @@
 // Devices, memory, queues and notifiers, on CNRT.
-#include "plugins/cambricon/communicator.h"
 #include "plugins/cambricon/device.h"
 #include "plugins/cambricon/neuware.h"
 #include "plugins/cambricon/tables.h"
@@ -28,23 +27,9 @@ void device_info(anynpu_device_info* info) {
 void set_device(int32_t device) { call(&Cnrt::cnrtSetDevice, device); }
 void get_device(int32_t* device) { *device = current_device(); }
 
-// Aborting a collective lets its queue run on, so a wait that succeeds may have waited for nothing.
-template <typename Function, typename... Args>
-void synchronize(Function wait, Args... args) {
-  try {
-    call(wait, args...);
-  } catch (const Error& error) {
-    // The caller is about to free the work's buffers, so a wait that can still succeed must.
-    (void)(neuware().*wait)(args...);
-    Communicator::report_lost_work(current_device(), error.what());
-    throw;
-  }
-  Communicator::report_lost_work(current_device());
-}
-
-void device_synchronize() { synchronize(&Cnrt::cnrtSyncDevice); }
-void stream_synchronize(cnrtQueue_t queue) { synchronize(&Cnrt::cnrtQueueSync, queue); }
-void event_synchronize(cnrtNotifier_t notifier) { synchronize(&Cnrt::cnrtWaitNotifier, notifier); }
+void device_synchronize() { call(&Cnrt::cnrtSyncDevice); }
+void stream_synchronize(cnrtQueue_t queue) { call(&Cnrt::cnrtQueueSync, queue); }
+void event_synchronize(cnrtNotifier_t notifier) { call(&Cnrt::cnrtWaitNotifier, notifier); }
 
 void device_alloc(size_t bytes, void** data) { call(&Cnrt::cnrtMalloc, data, bytes); }
 void device_free(void* data, size_t /*bytes*/) { call(&Cnrt::cnrtFree, data); }

@@ -49,6 +49,7 @@ void check_messages(Section& section, Target& target) {
     });
   }
   section.check("messages match in order", [&] {
+    if (!target.takes_any_layout()) throw Unsupported{};
     Batch batch(target);
     for (int i = 0; i < 5; ++i) batch.receive(previous, 100 + (i % 2 * 20'000), i);
     for (int i = 0; i < 5; ++i) batch.send(next, 100 + (i % 2 * 20'000), i);

@@ -119,11 +119,10 @@ TEST(Checks, ABadArgumentIsNamedAndLeavesTheGroupWhole) {
                 HasSubstr("input has 1 elements but its output has 2"));
     EXPECT_THAT(refusal({ANYNPU_ALL_REDUCE, ANYNPU_FLOAT32, ANYNPU_BXOR, 0, 0, &one, &one}),
                 HasSubstr("BXOR is not defined for float32"));
-    const Message from_any{.peer = ANYNPU_ANY_SOURCE, .buffer = one};
-    ASSERT_TRUE(rank.group->is_stream_ordered(from_any));
+    const Message reserved{.tag = kLowestTag - 1, .buffer = one};
     EXPECT_THAT(
-        error_of(ANYNPU_UNSUPPORTED, [&] { rank.group->transfer({&from_any, 1}, rank.context); }),
-        HasSubstr("any source"));
+        error_of(ANYNPU_INVALID_ARGUMENT, [&] { rank.group->post(reserved, rank.context, {}); }),
+        HasSubstr("the tag is"));
     EXPECT_THAT(
         error_of(ANYNPU_INVALID_ARGUMENT,
                  [&] { rank.group->run({.kind = ANYNPU_BARRIER}, rank.context.on_host()); }),

@@ -69,6 +69,9 @@ Communicator::Communicator(const std::string& id, int rank, int size, int device
     : rank_(rank), size_(size), device_(device) {
   require_rank(rank);
   mesh_ = std::make_unique<Mesh>(id, rank, size);
+  if (text_setting("enqueue_blocks", "never") != "never") {
+    link_mesh_ = std::make_unique<Mesh>(id + "/links", rank, size);
+  }
 }
 
 std::vector<std::shared_ptr<Communicator>> Communicator::create_all(std::span<const int> devices) {
@@ -102,6 +105,7 @@ void Communicator::require_rank(int rank) const {
 void Communicator::submit(std::function<void()> work, Stream& stream) {
   require_current(device_, "the communicator");
   require_current(stream.device(), "the stream");
+  stream.wait_for_room();
   const std::scoped_lock lock(mutex_);
   const auto in_turn = [this, ticket = queued_++, work = std::move(work)] {
     std::unique_lock state(mutex_);
@@ -125,14 +129,37 @@ void Communicator::submit(std::function<void()> work, Stream& stream) {
   marks_.push_back(mark);
 }
 
+void Communicator::set_up_links(const std::string& kind, const std::set<int>& peers) {
+  if (!link_mesh_) return;
+  const bool always = text_setting("enqueue_blocks", "never") == "always";
+  std::vector<int> awaited;
+  for (const int peer : peers) {
+    if (peer == rank_ || !(links_.emplace(kind, peer).second || always)) continue;
+    link_mesh_->post(peer, Channel::kCollective, kind);
+    awaited.push_back(peer);
+  }
+  link_mesh_->wait([&] {
+    std::erase_if(awaited, [&](int peer) {
+      return link_mesh_->has(peer, Channel::kCollective) &&
+             (link_mesh_->take(peer, Channel::kCollective), true);
+    });
+    return awaited;
+  });
+}
+
 void Communicator::enqueue(Collective collective, Stream& stream) {
+  std::set<int> everyone;
+  for (int peer = 0; peer < size_; ++peer) everyone.insert(peer);
+  set_up_links(collective.name, everyone);
   collective.send.resize(size_);
   collective.recv.resize(size_);
   submit([this, collective = std::move(collective)] { run(collective); }, stream);
 }
 
 void Communicator::transfer(std::vector<Message> messages, Stream& stream) {
-  for (const Message& message : messages) require_rank(message.peer);
+  std::set<int> peers;
+  for (const Message& message : messages) require_rank(*peers.insert(message.peer).first);
+  set_up_links("messages", peers);
   submit([this, messages = std::move(messages)] { run(messages); }, stream);
 }
 
@@ -299,6 +326,7 @@ void Communicator::abort() {
     failure_ = Failure(Fault::kAborted, "the communicator was aborted");
   }
   mesh_->close();
+  if (link_mesh_) link_mesh_->close();
 }
 
 }  // namespace sim

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -85,6 +86,7 @@ class Communicator {
 
  private:
   void submit(std::function<void()> work, Stream& stream);
+  void set_up_links(const std::string& kind, const std::set<int>& peers);
   void run(const Collective& collective);
   void run(const std::vector<Message>& messages);
   void require_rank(int rank) const;
@@ -94,6 +96,8 @@ class Communicator {
   int size_;
   int device_;
   std::unique_ptr<Mesh> mesh_;
+  std::unique_ptr<Mesh> link_mesh_;  // with enqueue_blocks
+  std::set<std::pair<std::string, int>> links_;
   std::mutex running_;
   mutable std::mutex mutex_;
   std::vector<Mark> marks_;  // the latest on each stream; the last is the newest

@@ -105,7 +105,17 @@ void work_through(const std::shared_ptr<Queue>& queue) {
   }
 }
 
+void await_room(Queue& queue) {
+  const auto depth = uint64_t(number_setting("queue_depth", 4096));
+  Lock lock(scheduler().mutex);
+  while (queue.queued - queue.finished >= depth) {
+    hurry(queue, queue.finished + 1);
+    queue.progressed.wait(lock);
+  }
+}
+
 Mark push(const std::shared_ptr<Queue>& queue, Task task) {
+  if (!task.cost.meets_peers) await_room(*queue);
   const std::chrono::duration<double, std::milli> lag(number_setting("lag_ms", 10));
   task.due = Clock::now() + std::chrono::duration_cast<Clock::duration>(lag);
   const Lock lock(scheduler().mutex);
@@ -180,6 +190,8 @@ int Stream::device() const { return queue_->device; }
 Mark Stream::enqueue(std::function<void()> work, Cost cost) {
   return push(queue_, {.work = std::move(work), .cost = cost});
 }
+
+void Stream::wait_for_room() const { await_room(*queue_); }
 
 void Stream::wait_for(const Mark& mark) {
   if (mark.queue && mark.queue != queue_) push(queue_, {.after = mark});

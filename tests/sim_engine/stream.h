@@ -45,6 +45,8 @@ class Stream {
   // `work` holds the Buffers that it uses. A Failure that it throws is reported once, by the next
   // synchronize() or idle() of the stream or of an event on it; later work still runs.
   Mark enqueue(std::function<void()> work, Cost cost = {});
+  // Blocks while the stream is full. enqueue() does so itself, except for work that meets peers.
+  void wait_for_room() const;
   void wait_for(const Mark& mark);
   [[nodiscard]] Mark mark() const;
 

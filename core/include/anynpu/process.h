@@ -51,6 +51,10 @@ struct RunningClock {
   }
 };
 
+inline RunningClock::time_point deadline_after(int64_t milliseconds) {
+  return RunningClock::now() + std::min(std::chrono::milliseconds(milliseconds), kLongestTimeout);
+}
+
 // The pauses of a loop that polls. They grow with the wait, so they lengthen it by a fraction and a
 // long wait is nearly free.
 class Backoff {

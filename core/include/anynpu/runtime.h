@@ -77,10 +77,13 @@ class Event {
   void record(anynpu_stream* stream);
   // Later work on the stream waits for the latest record.
   void block(anynpu_stream* stream) const;
+  // The same for a stream that may be another device's.
+  void block(const Context& waiter) const;
   [[nodiscard]] bool done() const;
   void synchronize() const;
-  // For freeing what the work used: whether the device is past it, even if by dropping it.
+  // For freeing what the work used: to these, work that a failure has dropped is done.
   [[nodiscard]] bool has_passed() const;
+  void drain() const;
   [[nodiscard]] float elapsed_ms(const Event& end) const;
 
  private:

@@ -4,6 +4,7 @@
 
 #include "anynpu/ops.h"
 #include "anynpu/workspace.h"
+#include "tracker/work_tracker.h"
 #include "warn.h"
 
 namespace anynpu {
@@ -66,7 +67,7 @@ class Graph::Engine::Built {
 
   ~Built() {
     if (handle_ == nullptr) return;
-    warn_on_failure([&] { last_run_.synchronize(); });
+    warn_on_failure([&] { last_run_.drain(); });
     warn_on_failure([&] {
       const DeviceGuard guard(plugin_, device_);
       plugin_.check(plugin_.graph.destroy(handle_));
@@ -145,6 +146,11 @@ bool Graph::Engine::run(const Graph& graph, std::span<const Tensor> values,
   }
   output_data.reserve(graph.outputs_.size());
   for (const Value output : graph.outputs_) output_data.push_back(plain(values[output]).data);
+  WorkTracker::Launch launch(context);
+  launch.reads(inputs);
+  for (size_t i = 0; i < output_data.size(); ++i) {
+    launch.writes(output_data[i], extent_bytes(values[graph.outputs_[i]]));
+  }
   built.run(input_data, output_data, workspace.call());
   for (size_t i = 0; i < output_data.size(); ++i) {
     const Tensor& output = values[graph.outputs_[i]];

@@ -10,7 +10,6 @@ namespace anynpu::group {
 
 void check_collective(const Collective& collective, const Place& place);
 void check_message(const Message& message, const Place& place);
-void check_transfer(std::span<const Message> messages, const Place& place);
 
 // Whether inputs and outputs overlap other than in the in-place forms that plugin.h allows.
 bool overlaps_itself(const Collective& collective, const Place& place);

@@ -14,6 +14,7 @@ using aclError = int32_t;
 using aclrtContext = void*;
 using aclrtStream = void*;
 using aclrtEvent = void*;
+using aclrtNotify = void*;
 using aclrtMemcpyKind = int32_t;
 using aclrtMemMallocPolicy = int32_t;
 using aclrtMemAttr = int32_t;
@@ -33,10 +34,7 @@ struct aclCANNPackageVersion {
   X(aclError, ACL_SUCCESS, 0)                                        \
   X(aclError, ACL_ERROR_REPEAT_INITIALIZE, 100002)                   \
   X(aclError, ACL_ERROR_RT_CONTEXT_NULL, 107002)                     \
-  X(aclError, ACL_ERROR_RT_STREAM_ABORT, 107023)                     \
   X(aclError, ACL_ERROR_RT_MEMORY_ALLOCATION, 207001)                \
-  X(aclError, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, 507046)              \
-  X(aclError, ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, 507047)               \
   X(aclrtMemcpyKind, ACL_MEMCPY_HOST_TO_DEVICE, 1)                   \
   X(aclrtMemcpyKind, ACL_MEMCPY_DEVICE_TO_HOST, 2)                   \
   X(aclrtMemcpyKind, ACL_MEMCPY_DEVICE_TO_DEVICE, 3)                 \
@@ -61,7 +59,6 @@ struct aclCANNPackageVersion {
 // The SDK has these as macros, whose names we can't share: our name, theirs, the value.
 #define ACL_MACROS(X)                                     \
   X(kEventSync, ACL_EVENT_SYNC, 1)                        \
-  X(kEventProgress, ACL_EVENT_CAPTURE_STREAM_PROGRESS, 2) \
   X(kEventTimeLine, ACL_EVENT_TIME_LINE, 8)               \
   X(kStopOnFailure, ACL_STOP_ON_FAILURE, 1)               \
   X(kDumpArguments, ACL_OP_DUMP_OP_AICORE_ARGS, 1)
@@ -83,6 +80,7 @@ struct aclCANNPackageVersion {
   X(kRequired, aclError(int32_t*), aclrtGetDevice)                                         \
   X(kRequired, aclError(aclrtContext*), aclrtGetCurrentContext)                            \
   X(kRequired, aclError(aclrtContext), aclrtSetCurrentContext)                             \
+  X(kOptional, aclError(aclSysParamOpt, int64_t), aclrtSetSysParamOpt)                     \
   X(kRequired, aclError(aclSysParamOpt, int64_t), aclrtCtxSetSysParamOpt)                  \
   X(kRequired, aclError(int32_t), aclrtSynchronizeDeviceWithTimeout)                       \
   X(kRequired, aclError(aclrtMemAttr, size_t*, size_t*), aclrtGetMemInfo)                  \
@@ -100,6 +98,10 @@ struct aclCANNPackageVersion {
   X(kRequired, aclError(aclrtStream, int32_t), aclrtSynchronizeStreamWithTimeout)          \
   X(kRequired, aclError(aclrtStream, aclrtEvent), aclrtStreamWaitEvent)                    \
   X(kOptional, aclError(aclrtStream), aclrtStreamAbort)                                    \
+  X(kOptional, aclError(aclrtNotify*, uint64_t), aclrtCreateNotify)                        \
+  X(kOptional, aclError(aclrtNotify), aclrtDestroyNotify)                                  \
+  X(kOptional, aclError(aclrtNotify, aclrtStream), aclrtRecordNotify)                      \
+  X(kOptional, aclError(aclrtNotify, aclrtStream, uint32_t), aclrtWaitAndResetNotify)      \
   X(kRequired, aclError(aclrtEvent*, uint32_t), aclrtCreateEventExWithFlag)                \
   X(kRequired, aclError(aclrtEvent), aclrtDestroyEvent)                                    \
   X(kRequired, aclError(aclrtEvent, aclrtStream), aclrtRecordEvent)                        \
@@ -184,7 +186,6 @@ struct HcclSendRecvItem {
   X(kOptional,                                                                                     \
     HCCL_QUEUED(void*, const void*, const void*, void*, uint64_t, HcclDataType, HcclReduceOp),     \
     HcclReduceScatterV)                                                                            \
-  X(kRequired, HCCL_QUEUED(void*, void*, uint64_t, HcclDataType, uint32_t), HcclScatter)           \
   X(kRequired,                                                                                     \
     HCCL_QUEUED(const void*, const void*, const void*, HcclDataType, const void*, const void*,     \
                 const void*, HcclDataType),                                                        \
@@ -196,6 +197,7 @@ struct HcclSendRecvItem {
 using aclnnStatus = int32_t;
 struct aclTensor;
 struct aclScalar;
+struct aclIntArray;
 struct aclOpExecutor;
 
 #define NNOPBASE_FUNCTIONS(X)                                                             \
@@ -204,6 +206,8 @@ struct aclOpExecutor;
                const int64_t*, uint64_t, void*),                                          \
     aclCreateTensor)                                                                      \
   X(kRequired, aclScalar*(void*, aclDataType), aclCreateScalar)                           \
+  X(kRequired, aclIntArray*(const int64_t*, uint64_t), aclCreateIntArray)                 \
+  X(kRequired, aclnnStatus(const aclIntArray*), aclDestroyIntArray)                       \
   X(kRequired, aclnnStatus(const aclTensor*), aclDestroyTensor)                           \
   X(kRequired, aclnnStatus(const aclScalar*), aclDestroyScalar)                           \
   X(kRequired, aclnnStatus(aclOpExecutor*), aclDestroyAclOpExecutor)
@@ -218,34 +222,34 @@ struct aclOpExecutor;
   ACLNN_OPERATOR(X, kOptional, name, const aclTensor*, const aclTensor*, const aclTensor*, \
                  const char*, const char*, int64_t, int64_t, const aclTensor*)
 
-#define OPAPI_FUNCTIONS(X)                                                                       \
-  ACLNN_OPERATOR(X, kRequired, aclnnInplaceCopy, aclTensor*, const aclTensor*)                   \
-  ACLNN_OPERATOR(X, kRequired, aclnnInplaceFillScalar, aclTensor*, const aclScalar*)             \
-  ACLNN_OPERATOR(X, kRequired, aclnnAdd, const aclTensor*, const aclTensor*, const aclScalar*,   \
-                 aclTensor*)                                                                     \
-  ACLNN_OPERATOR(X, kRequired, aclnnMuls, const aclTensor*, const aclScalar*, aclTensor*)        \
-  ACLNN_BINARY(X, aclnnMul)                                                                      \
-  ACLNN_BINARY(X, aclnnDiv)                                                                      \
-  ACLNN_BINARY(X, aclnnMaximum)                                                                  \
-  ACLNN_BINARY(X, aclnnMinimum)                                                                  \
-  ACLNN_BINARY(X, aclnnBitwiseAndTensor)                                                         \
-  ACLNN_BINARY(X, aclnnBitwiseOrTensor)                                                          \
-  ACLNN_BINARY(X, aclnnBitwiseXorTensor)                                                         \
-  ACLNN_OPERATOR(X, kRequired, aclnnMatmul, const aclTensor*, const aclTensor*, aclTensor*,      \
-                 int8_t)                                                                         \
-  ACLNN_OPERATOR(X, kRequired, aclnnAddmm, const aclTensor*, const aclTensor*, const aclTensor*, \
-                 const aclScalar*, const aclScalar*, aclTensor*, int8_t)                         \
-  ACLNN_REDUCING_MATMUL(X, aclnnMatmulAllReduce)                                                 \
-  ACLNN_REDUCING_MATMUL(X, aclnnMatmulReduceScatter)                                             \
-  ACLNN_OPERATOR(X, kOptional, aclnnAllGatherMatmul, const aclTensor*, const aclTensor*,         \
-                 const aclTensor*, const char*, int64_t, int64_t, int64_t, const aclTensor*,     \
-                 const aclTensor*)                                                               \
-  ACLNN_OPERATOR(X, kOptional, aclnnQuantMatmulV5, const aclTensor*, const aclTensor*,           \
-                 const aclTensor*, const aclTensor*, const aclTensor*, const aclTensor*,         \
-                 const aclTensor*, const aclTensor*, const aclTensor*, bool, bool, int64_t,      \
-                 aclTensor*)                                                                     \
-  ACLNN_OPERATOR(X, kOptional, aclnnDynamicMxQuant, const aclTensor*, int64_t, char*, int64_t,   \
-                 int64_t, int64_t, const aclTensor*, const aclTensor*)
+#define OPAPI_FUNCTIONS(X)                                                                        \
+  ACLNN_OPERATOR(X, kRequired, aclnnInplaceCopy, aclTensor*, const aclTensor*)                    \
+  ACLNN_OPERATOR(X, kRequired, aclnnInplaceFillScalar, aclTensor*, const aclScalar*)              \
+  ACLNN_OPERATOR(X, kRequired, aclnnAdd, const aclTensor*, const aclTensor*, const aclScalar*,    \
+                 aclTensor*)                                                                      \
+  ACLNN_OPERATOR(X, kRequired, aclnnMuls, const aclTensor*, const aclScalar*, aclTensor*)         \
+  ACLNN_BINARY(X, aclnnMul)                                                                       \
+  ACLNN_BINARY(X, aclnnDiv)                                                                       \
+  ACLNN_BINARY(X, aclnnMaximum)                                                                   \
+  ACLNN_BINARY(X, aclnnMinimum)                                                                   \
+  ACLNN_BINARY(X, aclnnBitwiseAndTensor)                                                          \
+  ACLNN_BINARY(X, aclnnBitwiseOrTensor)                                                           \
+  ACLNN_BINARY(X, aclnnBitwiseXorTensor)                                                          \
+  ACLNN_OPERATOR(X, kRequired, aclnnMatmul, const aclTensor*, const aclTensor*, aclTensor*,       \
+                 int8_t)                                                                          \
+  ACLNN_OPERATOR(X, kRequired, aclnnAddmm, const aclTensor*, const aclTensor*, const aclTensor*,  \
+                 const aclScalar*, const aclScalar*, aclTensor*, int8_t)                          \
+  ACLNN_REDUCING_MATMUL(X, aclnnMatmulAllReduce)                                                  \
+  ACLNN_REDUCING_MATMUL(X, aclnnMatmulReduceScatter)                                              \
+  ACLNN_OPERATOR(X, kOptional, aclnnAllGatherMatmul, const aclTensor*, const aclTensor*,          \
+                 const aclTensor*, const char*, int64_t, int64_t, int64_t, const aclTensor*,      \
+                 const aclTensor*)                                                                \
+  ACLNN_OPERATOR(X, kOptional, aclnnQuantMatmulV5, const aclTensor*, const aclTensor*,            \
+                 const aclTensor*, const aclTensor*, const aclTensor*, const aclTensor*,          \
+                 const aclTensor*, const aclTensor*, const aclTensor*, bool, bool, int64_t,       \
+                 aclTensor*)                                                                      \
+  ACLNN_OPERATOR(X, kOptional, aclnnAmax, const aclTensor*, const aclIntArray*, bool, aclTensor*) \
+  ACLNN_OPERATOR(X, kOptional, aclnnCast, const aclTensor*, aclDataType, aclTensor*)
 
 ACL_CONSTANTS(ANYNPU_SDK_CONSTANT)
 ACL_MX_CONSTANTS(ANYNPU_SDK_CONSTANT)

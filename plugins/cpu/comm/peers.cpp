@@ -106,6 +106,18 @@ std::optional<Error> Peers::departure(int rank, bool probe) const {
   return std::nullopt;
 }
 
+anynpu_peer_state Peers::state_of(int rank) const {
+  const bool is_held = segment_->is_held(rank);  // first, as in departure()
+  switch (member(rank).presence.load()) {
+    case Presence::kLeft:
+      return ANYNPU_PEER_LEFT;
+    case Presence::kFailed:
+      return is_held ? ANYNPU_PEER_BROKEN : ANYNPU_PEER_LEFT;
+    default:
+      return is_held ? ANYNPU_PEER_PRESENT : ANYNPU_PEER_LOST;
+  }
+}
+
 void Peers::notify_mailbox(int rank) const {
   member(rank).mail.fetch_add(1);
   member(rank).mail_bell.ring();

@@ -62,6 +62,7 @@ class Peers {
 
   // Why a peer is gone, if it is. Only `probe`, a system call, finds one that was killed.
   [[nodiscard]] std::optional<Error> departure(int rank, bool probe) const;
+  [[nodiscard]] anynpu_peer_state state_of(int rank) const;
   [[nodiscard]] bool has_left(int rank) const { return member(rank).presence == Presence::kLeft; }
 
   void notify_mailbox(int rank) const;

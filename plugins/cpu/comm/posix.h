@@ -12,15 +12,11 @@
 #include <utility>
 
 #include "anynpu/error.h"
+#include "anynpu/process.h"
 
 namespace anynpu::cpu {
 
-using Clock = std::chrono::steady_clock;
-
-inline Clock::time_point deadline_after(int64_t milliseconds) {
-  constexpr int64_t kCentury = int64_t{100} * 365 * 24 * 3600 * 1000;  // longer would overflow
-  return Clock::now() + std::chrono::milliseconds(std::min(milliseconds, kCentury));
-}
+using Clock = RunningClock;
 
 // Returns a system call's result, or throws if it is negative.
 template <typename Result>

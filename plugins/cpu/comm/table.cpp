@@ -75,6 +75,10 @@ void async_error(anynpu_comm* comm) {
   }
 }
 
+void peer_state(anynpu_comm* comm, int32_t rank, anynpu_peer_state* state) {
+  *state = comm->peers->state_of(rank);
+}
+
 bool supports(anynpu_comm* /*comm*/, anynpu_collective_kind kind, anynpu_dtype dtype,
               anynpu_reduce_op reduce, int32_t /*uneven*/) {
   return supports_collective(kind, dtype, reduce);
@@ -121,6 +125,7 @@ const anynpu_comm_table& comm_table() {
       .post = guarded<post>,
       .progress = guarded<progress>,
       .offer = guarded<offer>,
+      .peer_state = guarded<peer_state>,
   };
   return kTable;
 }

@@ -208,6 +208,11 @@ int HcclBatchSendRecv(Item* items, uint32_t count, void* handle, void* stream) {
     require(count > 0, "there are no items");
     std::vector<Message> messages(count);
     std::ranges::transform(std::span(&at(items), count), messages.begin(), message_of);
+    std::set<std::pair<bool, int>> seen;
+    for (const Message& message : messages) {
+      require(seen.emplace(message.is_send, message.peer).second,
+              "two sends or two receives of a batch name the same peer");
+    }
     comm.transfer(std::move(messages), queue);
   });
 }

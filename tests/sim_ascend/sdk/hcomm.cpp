@@ -1,6 +1,7 @@
 // HCCL's communicators: in libhccl.so in CANN 8, libhcomm.so in CANN 9.
 #include <cstring>
 #include <set>
+#include <thread>
 
 #include "sim_ascend/sdk/state.h"
 
@@ -96,7 +97,14 @@ int HcclCommInitAll(uint32_t size, int32_t* devices, void** handles) {
 }
 
 int HcclCommDestroy(void* handle) {
-  return call("HcclCommDestroy", hccl_code, [&] { comms().remove(handle); });
+  return call("HcclCommDestroy", hccl_code, [&] {
+    const auto failure = comms().get(handle)->engine->failure();
+    const bool was_aborted = failure && failure->fault() == Fault::kAborted;
+    while (was_aborted && number_setting("destroy_blocks", 0) != 0) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    }
+    comms().remove(handle);
+  });
 }
 
 int HcclGetCommName(void* handle, char* name) {

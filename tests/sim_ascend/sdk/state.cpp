@@ -114,8 +114,8 @@ Mark AclStream::enqueue(std::function<void()> work, Cost cost) {
 
 void AclStream::communicate(const std::shared_ptr<Communicator>& comm,
                             const std::function<void(Stream&)>& submit) {
-  const std::scoped_lock lock(mutex_);
   submit(queue);
+  const std::scoped_lock lock(mutex_);
   std::erase_if(collectives_, [&](const auto& older) {
     return older.first.expired() || older.first.lock() == comm;
   });

@@ -39,11 +39,11 @@ std::shared_ptr<Lane> default_lane() {
 // A store can't tell a dead rank from a slow one, but the default group can.
 void check_alive(std::span<const int> global_ranks) {
   const auto lane = default_lane();
-  const auto failure = lane ? lane->failure() : std::nullopt;
-  if (!failure) return;
+  const auto states = lane ? lane->peer_states() : std::vector<anynpu_peer_state>();
   for (const int rank : global_ranks) {
-    if (boost::contains(failure->what(), std::format("rank {} has exited", rank))) {
-      fail(ANYNPU_PEER_FAILED, "a new group can't form: {}", failure->what());
+    const anynpu_peer_state state = rank < std::ssize(states) ? states[rank] : ANYNPU_PEER_PRESENT;
+    if (state == ANYNPU_PEER_LEFT || state == ANYNPU_PEER_LOST) {
+      fail(ANYNPU_PEER_FAILED, "a new group can't form: {}", departure_error(rank, state).what());
     }
   }
 }
@@ -263,7 +263,6 @@ void Backend::startCoalescing() {
 
 WorkPtr Backend::endCoalescing() {
   coalescer_ = std::thread::id();
-  for (const auto& lane : lanes()) lane->flush();
   return c10::make_intrusive<BatchWork>(rank_, std::exchange(coalesced_, {}));
 }
 

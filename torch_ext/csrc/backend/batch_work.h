@@ -20,7 +20,11 @@ class BatchWork final : public c10d::Work {
     return failed == works_.end() ? nullptr : (*failed)->exception();
   }
   bool wait(Milliseconds timeout) override {
-    for (const WorkPtr& work : works_) work->wait(timeout);
+    const auto deadline = Clock::now() + bounded(timeout);
+    for (const WorkPtr& work : works_) {
+      const auto left = std::chrono::ceil<Milliseconds>(deadline - Clock::now());
+      work->wait(timeout == kNoTimeout ? kNoTimeout : std::max(left, Milliseconds(1)));
+    }
     return true;
   }
   void synchronize() override { std::ranges::for_each(works_, &Work::synchronize); }

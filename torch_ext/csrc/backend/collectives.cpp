@@ -213,8 +213,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_r
   const int tag = std::numeric_limits<int>::max() - (monitored_barriers_++ % kBarrierTags);
   const auto start = [&](bool is_send, int peer) {
     const at::Tensor token = at::zeros({1}, at::kByte);
-    return host_lane_->submit(
-        Envelope{token, is_send, peer, tag, std::max(timeout * 2, timeout_.load())});
+    return host_lane_->submit(Envelope{token, is_send, peer, tag, timeout_});
   };
   const auto wait = [](const WorkPtr& work, Clock::time_point until) {
     work->wait(std::max(Milliseconds(1), std::chrono::ceil<Milliseconds>(until - Clock::now())));
@@ -276,7 +275,7 @@ WorkPtr Backend::post(const Tensors& tensors, bool is_send, int peer, int tag) {
     TORCH_CHECK_VALUE(is_send || is_writable(tensor),
                       "a receive's elements share memory; clone() it first");
     admit(tensor);
-    const Envelope envelope{tensor, is_send, peer, tag, timeout_, is_coalescing()};
+    const Envelope envelope{tensor, is_send, peer, tag, timeout_};
     return issued(lane_for(tensor.device()).submit(envelope));
   } catch (...) {
     // Torch does not end a batch that an exception has left.

@@ -4,13 +4,12 @@
 #include <algorithm>
 #include <chrono>
 #include <exception>
-#include <thread>
 
 #include "anynpu/process.h"
 
 namespace anynpu::torch_ext {
 
-using Clock = std::chrono::steady_clock;
+using Clock = RunningClock;
 
 inline constexpr Clock::time_point kNever = Clock::time_point::max();
 
@@ -27,17 +26,12 @@ void rethrow_interrupt();
 [[noreturn]] void fail_interrupted();
 
 // For what can only be asked about. Returns false at the deadline, and throws ANYNPU_INTERRUPTED on
-// Ctrl-C. The pauses grow with the wait, so they lengthen it by a fraction and a long wait is
-// nearly free.
+// Ctrl-C.
 template <typename Reached>
 bool poll_until(Clock::time_point deadline, const Reached& reached) {
-  const auto start = Clock::now();
-  while (!reached()) {
-    const auto now = Clock::now();
-    if (now >= deadline) return false;
-    if (now - start > kPollInterval && interrupted()) fail_interrupted();
-    std::this_thread::sleep_for(std::clamp<Clock::duration>(
-        (now - start) / 8, std::chrono::microseconds(20), kPollInterval));
+  for (const Backoff backoff(kPollInterval); !reached(); backoff.pause()) {
+    if (Clock::now() >= deadline) return false;
+    if (backoff.elapsed() > kPollInterval && interrupted()) fail_interrupted();
   }
   return true;
 }

@@ -7,9 +7,6 @@
 namespace anynpu::torch_ext {
 namespace {
 
-// A slower peer may still need what a leaving rank has issued and never waited for.
-constexpr std::chrono::seconds kLinger{5};
-
 struct OpenLanes {
   Origin origin;
   std::mutex mutex;
@@ -37,17 +34,29 @@ Lane::~Lane() {
   // This thread may hold the GIL, which a worker may want.
   collectives_->stop(/*join=*/false);
   arrivals_->stop(/*join=*/false);
+  future_waits_->stop(/*join=*/false);
+}
+
+template <typename Body>
+void Lane::run_blocking(const Body& body) {
+  const WorkQueue::Turn turn(*collectives_);
+  before_blocking_call();
+  body();
+  after_blocking_call();
+}
+
+c10::intrusive_ptr<Lane::CollectiveWork> Lane::make_work(Label label, Request&& request) {
+  return c10::make_intrusive<CollectiveWork>(*this, label, std::move(request));
 }
 
 WorkPtr Lane::submit(Label label, Request&& request, bool is_async) {
   return guarded([&]() -> WorkPtr {
     if (!is_async && !at::hasCallbacks() && !c10d::allow_inflight_collective_as_graph_input()) {
-      const WorkQueue::Turn turn(*collectives_);
-      run_request(request, group(), device_);
+      run_blocking([&] { run_request(request, group(), device_); });
       return {};
     }
     if (is_closed_) fail_closed();
-    auto work = c10::make_intrusive<CollectiveWork>(*this, label, std::move(request));
+    auto work = make_work(label, std::move(request));
     work->start();
     if (!is_async) work->wait(kNoTimeout);
     return work;
@@ -56,19 +65,14 @@ WorkPtr Lane::submit(Label label, Request&& request, bool is_async) {
 
 void Lane::run(const Op& op, Milliseconds timeout) {
   guarded([&] {
-    const WorkQueue::Turn turn(*collectives_);
-    Context context = context_for(device_);
-    context.timeout = timeout;
-    group().run(op, context);
+    run_blocking([&] { group().run(op, context_for_call(device_, timeout)); });
   });
 }
 
 bool Lane::offer(uint64_t key, Milliseconds timeout) {
   return guarded([&] {
     const WorkQueue::Turn turn(*collectives_);
-    Context context = context_for(device_);
-    context.timeout = timeout;
-    return group().offer(key, context);
+    return group().offer(key, context_for_call(device_, timeout));
   });
 }
 
@@ -93,15 +97,21 @@ std::optional<Error> Lane::failure() {
   }
 }
 
+std::vector<anynpu_peer_state> Lane::peer_states() {
+  const auto group = find_group();
+  return group ? group->peer_states() : std::vector<anynpu_peer_state>();
+}
+
 void Lane::settle() {
   if (origin_.is_forked()) return;
   bool is_drained = false;
   try {
-    is_drained = !collectives_->is_reentered() && drain(Clock::now() + kLinger);
+    is_drained = !collectives_->is_reentered() && drain();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failure or Ctrl-C ends the lingering
   }
   if (!is_drained) abort("the process group was destroyed with unfinished work");
-  stop_threads();
+  is_settled_ = true;
+  for (const auto& queue : {collectives_, future_waits_, arrivals_}) queue->stop(/*join=*/true);
 }
 
 void Lane::close() {
@@ -118,7 +128,10 @@ void Lane::close() {
     });
   }
   group.reset();  // fails the receives that nobody has answered
-  guarded([&] { const WorkQueue::Turn after_them(*arrivals_); });
+  guarded([&] {
+    const WorkQueue::Turn after_them(*arrivals_);
+    after_leaving();
+  });
   rethrow_interrupt();
 }
 
@@ -149,18 +162,14 @@ Group& Lane::group() const {
   return *group_;
 }
 
-bool Lane::drain(Clock::time_point deadline) {
+bool Lane::drain() {
+  const auto deadline = Clock::now() + kLinger;
   if (!collectives_->wait_until_idle(deadline)) return false;
   const auto all_sent = [this] { return unfinished_sends_ == 0; };
   while (!all_sent() && Clock::now() < deadline && !interrupted()) {
     shared_group()->progress(all_sent, kPollInterval);
   }
   return all_sent();
-}
-
-void Lane::stop_threads() {
-  collectives_->stop(/*join=*/true);
-  arrivals_->stop(/*join=*/true);
 }
 
 void Lane::raise_for(const Error& error) {

@@ -27,7 +27,6 @@ struct Envelope {
   int peer;
   int tag;
   Milliseconds timeout;
-  bool is_batched = false;  // flush() will follow
 
   [[nodiscard]] Label label() const;
 };
@@ -40,18 +39,18 @@ class Lane : public std::enable_shared_from_this<Lane> {
   virtual ~Lane();
 
   // May return null for a blocking call, which is then done or ordered on the current stream.
-  virtual WorkPtr submit(Label label, Request&& request, bool is_async);
-  virtual void run(const Op& op, Milliseconds timeout);
+  WorkPtr submit(Label label, Request&& request, bool is_async);
+  void run(const Op& op, Milliseconds timeout);
   bool offer(uint64_t key, Milliseconds timeout);
-  virtual WorkPtr submit(const Envelope& envelope);
-  // Starts the messages that were held back to go together.
-  virtual void flush() {}
+  WorkPtr submit(const Envelope& envelope);
   // Blocks until the device has done this lane's work and the current stream's.
   virtual void synchronize() {}
 
   void abort(const std::string& reason);
   // What broke the group, if anything did.
   [[nodiscard]] std::optional<Error> failure();
+  // By rank; empty once the lane is closed.
+  [[nodiscard]] std::vector<anynpu_peer_state> peer_states();
   // Gives unfinished work a short time, fails the rest and ends the lane's threads.
   void settle();
   // Also leaves the group.
@@ -74,22 +73,34 @@ class Lane : public std::enable_shared_from_this<Lane> {
   }
 
  protected:
+  class QueuedWork;
+  class CollectiveWork;
+
+  // A slower peer may still need what a leaving rank has issued and never waited for.
+  static constexpr std::chrono::seconds kLinger{5};
+
   // Null once the lane is closed.
   [[nodiscard]] std::shared_ptr<Group> find_group();
   [[nodiscard]] std::shared_ptr<Group> shared_group();
   // For the thread whose turn it is.
   [[nodiscard]] Group& group() const;
   [[nodiscard]] WorkQueue& collectives() const { return *collectives_; }
-  [[nodiscard]] int rank() const { return rank_; }
-  // Returns whether all collectives and sends have ended by the deadline.
-  virtual bool drain(Clock::time_point deadline);
-  virtual void stop_threads();
+  // That of the latest message.
+  [[nodiscard]] Milliseconds message_timeout() const { return message_timeout_; }
+
+  virtual c10::intrusive_ptr<CollectiveWork> make_work(Label label, Request&& request);
+  // These two have the turn.
+  virtual void before_blocking_call() {}
+  virtual void after_blocking_call() {}
+  // Returns whether all collectives and sends have ended in the time that they are given.
+  virtual bool drain();
+  virtual void after_leaving() {}
 
  private:
-  class QueuedWork;
-  class CollectiveWork;
   class MessageWork;
 
+  template <typename Body>
+  void run_blocking(const Body& body);
   [[noreturn]] void raise_for(const Error& error);
 
   Origin origin_;
@@ -100,7 +111,11 @@ class Lane : public std::enable_shared_from_this<Lane> {
   std::shared_ptr<WorkQueue> collectives_ = std::make_shared<WorkQueue>();
   // Messages end on the plugin's threads, which must not block. The rest happens here.
   std::shared_ptr<WorkQueue> arrivals_ = std::make_shared<WorkQueue>();
+  // Waits on behalf of messages' futures, so that they have a deadline.
+  std::shared_ptr<WorkQueue> future_waits_ = std::make_shared<WorkQueue>();
   std::atomic<int> unfinished_sends_ = 0;
+  std::atomic<Milliseconds> message_timeout_{};
+  std::atomic<bool> is_settled_ = false;
   std::atomic<bool> is_closed_ = false;
 };
 

@@ -1,4 +1,4 @@
-// c10d's Work for collectives and messages on host-addressable memory.
+// c10d's Work for collectives and messages.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -35,7 +35,10 @@ class Lane::QueuedWork : public c10d::Work, public Job {
     if (!has_run()) hurry();
     {
       const std::lock_guard lock(mutex_);
-      if (!future_) future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+      if (!future_) {
+        future_ =
+            c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), future_devices());
+      }
     }
     if (has_run()) complete_future();
     return future_;
@@ -61,6 +64,9 @@ class Lane::QueuedWork : public c10d::Work, public Job {
     lane_->guarded([&] { queue_.hurry(*this); });
   }
 
+  [[nodiscard]] virtual std::vector<c10::Device> future_devices() const { return {}; }
+  virtual void fulfil(c10::ivalue::Future& future) { future.markCompleted(result()); }
+
   WorkPtr self() { return WorkPtr::unsafe_reclaim_from_nonowning(this); }
   // The queue's reference, which outlives a dropped handle; retire() gives it up.
   void keep() { c10::raw::intrusive_ptr::incref(this); }
@@ -68,6 +74,7 @@ class Lane::QueuedWork : public c10d::Work, public Job {
 
   std::shared_ptr<Lane> lane_;
   WorkQueue& queue_;
+  const char* title_;
 
  private:
   void retire() noexcept override {
@@ -85,33 +92,40 @@ class Lane::QueuedWork : public c10d::Work, public Job {
       const std::lock_guard lock(mutex_);
       if (!future_ || std::exchange(is_future_claimed_, true)) return future_;
     }
-    if (exception_) {
-      future_->setError(exception_);
-    } else {
-      future_->markCompleted(result());
+    try {
+      exception_ ? future_->setError(exception_) : fulfil(*future_);
+    } catch (...) {
+      if (future_->completed()) throw;  // from a callback
+      future_->setError(std::current_exception());
     }
     return {};
   }
 
-  const char* title_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   bool is_future_claimed_ = false;
 };
 
-class Lane::CollectiveWork final : public QueuedWork {
+class Lane::CollectiveWork : public QueuedWork {
  public:
   CollectiveWork(Lane& lane, Label label, Request&& request)
       : QueuedWork(lane, *lane.collectives_, label,
                    at::hasCallbacks() ? std::optional(request.inputs()) : std::nullopt),
         request_(std::move(request)) {}
 
-  void start() {
+  virtual void start() {
     keep();
     queue_.submit(*this);
   }
 
   std::vector<at::Tensor> result() override { return request_.results(); }
   Milliseconds getTimeout() const override { return request_.timeout; }
+
+ protected:
+  virtual void execute(bool on_worker) {
+    run_request(request_, lane_->group(), lane_->device_, on_worker);
+  }
+
+  Request request_;
 
  private:
   // A callback on the worker may wait for this work's future, as PowerSGD's does.
@@ -122,14 +136,12 @@ class Lane::CollectiveWork final : public QueuedWork {
   void run(bool on_worker) noexcept override {
     std::exception_ptr error;
     try {
-      run_request(request_, lane_->group(), lane_->device_, on_worker);
+      execute(on_worker);
     } catch (...) {
       error = translated(std::current_exception());
     }
     finish(error);
   }
-
-  Request request_;
 };
 
 class Lane::MessageWork final : public QueuedWork {
@@ -144,8 +156,9 @@ class Lane::MessageWork final : public QueuedWork {
   }
 
   void start() {
-    Context context = context_for(lane_->device_);
-    context.timeout = timeout_;
+    // The deadline starts when somebody waits: a receive may be posted long before it is needed.
+    const Context context = context_for_call(lane_->device_, kLongestTimeout);
+    lane_->message_timeout_ = timeout_;
     const auto group = lane_->shared_group();
     keep();
     lane_->unfinished_sends_ += message_.message().is_send;
@@ -159,6 +172,21 @@ class Lane::MessageWork final : public QueuedWork {
     }
   }
 
+  bool isCompleted() override {
+    if (!QueuedWork::isCompleted()) return false;
+    if (exception_ && stream_) std::rethrow_exception(exception_);  // as all work on a device does
+    return true;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    if (!has_arrived_ && !lane_->is_settled_ && !has_future_wait_.exchange(true)) {
+      keep();
+      future_wait_.deadline = Clock::now() + timeout_;
+      lane_->future_waits_->submit(future_wait_);
+    }
+    return QueuedWork::getFuture();
+  }
+
   std::vector<at::Tensor> result() override { return {message_.tensor()}; }
   Milliseconds getTimeout() const override { return timeout_; }
   int sourceRank() const override {
@@ -167,6 +195,23 @@ class Lane::MessageWork final : public QueuedWork {
   }
 
  private:
+  struct FutureWait final : Job {
+    explicit FutureWait(MessageWork& work) : work(work) {}
+
+    void run(bool /*on_worker*/) noexcept override {
+      const auto has_ended = [&] { return work.has_arrived_ || work.lane_->is_settled_; };
+      if (!poll_until(deadline, has_ended)) work.time_out();
+    }
+    void retire() noexcept override { work.drop(); }
+
+    MessageWork& work;
+    Clock::time_point deadline;
+  };
+
+  void time_out() {
+    if (const auto group = lane_->find_group()) group->time_out(message_.message(), timeout_);
+  }
+
   void arrive(int peer, const std::exception_ptr& error) {
     peer_ = peer;
     error_ = error;
@@ -179,9 +224,14 @@ class Lane::MessageWork final : public QueuedWork {
     const auto can_go_on = [this] {
       return has_arrived_.load(std::memory_order_acquire) || lane_->is_closed_;
     };
+    const auto end = deadline != kNever ? deadline : Clock::now() + timeout_;
     while (!can_go_on()) {
-      const auto left = std::chrono::ceil<Milliseconds>(deadline - Clock::now());
-      if (left.count() <= 0) return false;
+      const auto left = std::chrono::ceil<Milliseconds>(end - Clock::now());
+      if (left.count() <= 0 && deadline != kNever) return false;
+      if (left.count() <= 0) {
+        time_out();
+        lane_->shared_group()->check_health();
+      }
       if (const auto group = lane_->find_group()) {
         group->progress(can_go_on, std::min(left, kPollInterval));
       }
@@ -205,6 +255,8 @@ class Lane::MessageWork final : public QueuedWork {
   Milliseconds timeout_;
   std::optional<c10::Stream> stream_;
   std::atomic<bool> has_arrived_ = false;
+  std::atomic<bool> has_future_wait_ = false;
+  FutureWait future_wait_{*this};
   int peer_ = -1;
   std::exception_ptr error_;
 };

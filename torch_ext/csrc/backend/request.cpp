@@ -21,13 +21,17 @@ using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 struct Element {
   anynpu_dtype dtype;
   size_t width;
+  const char* name = nullptr;  // of the tensor's own dtype, where `dtype` does not tell it
 };
 
 Element element_of(const at::Tensor& tensor) {
   const c10::ScalarType type = tensor.scalar_type();
   const bool is_complex = c10::isComplexType(type);
   const auto dtype = find_dtype(is_complex ? c10::toRealValueType(type) : type);
-  return dtype ? Element{*dtype, is_complex ? 2U : 1U} : Element{ANYNPU_UINT8, tensor.itemsize()};
+  if (dtype && !is_complex) return {*dtype, 1};
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals
+  const char* name = is_complex ? name_of(to_dtype(type)).data() : c10::toString(type);
+  return dtype ? Element{*dtype, 2, name} : Element{ANYNPU_UINT8, tensor.itemsize(), name};
 }
 
 void add_spans(Spans& spans, const at::Tensor& dense, const Side& side, Element element) {
@@ -57,7 +61,8 @@ class Runner {
   }
 
  private:
-  void run_step(anynpu_collective_kind kind, anynpu_reduce_op reduce, const Step& step) {
+  void run_step(anynpu_collective_kind kind, anynpu_reduce_op reduce, const Step& step,
+                const char* detail = nullptr) {
     const auto& inputs = step.send.tensors;
     const auto& outputs = step.recv.tensors;
     const Element element = kind == ANYNPU_BARRIER
@@ -83,8 +88,7 @@ class Runner {
     }
     if (kind == ANYNPU_BROADCAST && recv.empty()) std::swap(send, recv);
 
-    Context context = context_for(device_);
-    context.timeout = request_.timeout;
+    Context context = context_for_call(device_, request_.timeout);
     // A second calling thread would bring a second team of OpenMP threads.
     if (on_worker_) context.threads = 1;
     group_.run(Collective{.kind = kind,
@@ -93,7 +97,8 @@ class Runner {
                           .root = request_.root,
                           .factor = request_.factor,
                           .send = send.empty() ? nullptr : send.data(),
-                          .recv = recv.empty() ? nullptr : recv.data()},
+                          .recv = recv.empty() ? nullptr : recv.data(),
+                          .detail = detail != nullptr ? detail : element.name},
                context);
     for (const auto& [output, copy] : output_copies) assign(*output, copy);
   }
@@ -119,9 +124,16 @@ class Runner {
   void run_packed() {
     const BelowAutograd guard;
     std::vector<at::Tensor> flat = request_.results();
-    for (at::Tensor& tensor : flat) tensor = tensor.reshape(-1);
+    std::vector<int64_t> sizes;
+    for (at::Tensor& tensor : flat) {
+      tensor = tensor.reshape(-1);
+      sizes.push_back(tensor.numel());
+    }
     const at::Tensor packed = at::cat(flat);
-    run_step(ANYNPU_ALL_REDUCE, request_.reduce, {{{packed}}, {{packed}}});
+    const char* dtype = element_of(packed).name;
+    const std::string detail = std::format("{}{}sizes [{}]", dtype != nullptr ? dtype : "",
+                                           dtype != nullptr ? " of " : "", join(sizes));
+    run_step(ANYNPU_ALL_REDUCE, request_.reduce, {{{packed}}, {{packed}}}, detail.c_str());
     for (int64_t start = 0; const at::Tensor& tensor : request_.results()) {
       tensor.copy_(packed.narrow(0, start, tensor.numel()).view(tensor.sizes()));
       start += tensor.numel();
@@ -200,6 +212,13 @@ const char* text_of(const std::exception& error) {
   return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
 }
 
+Context context_for_call(c10::Device device, Milliseconds timeout) {
+  Context context = context_for(device);
+  context.timeout = timeout;
+  context.may_defer = true;
+  return context;
+}
+
 void run_request(const Request& request, Group& group, c10::Device device, bool on_worker) {
   try {
     Runner(request, group, device, on_worker).run();
@@ -213,7 +232,8 @@ void run_request(const Request& request, Group& group, c10::Device device, bool 
 // A receive's copy starts with the tensor's values, as the message may be shorter.
 TensorMessage::TensorMessage(const at::Tensor& tensor, bool is_send, int peer, int tag)
     : tensor_(tensor), copy_(is_dense(tensor) ? at::Tensor() : dense_copy(tensor)) {
-  const Element element = element_of(tensor);
+  const auto dtype = find_dtype(tensor.scalar_type());
+  const Element element = dtype ? Element{*dtype, 1} : element_of(tensor);
   const at::Tensor& dense = copy_.defined() ? copy_ : tensor_;
   message_ = {.is_send = is_send ? 1 : 0,
               .peer = peer,

@@ -39,6 +39,9 @@ struct Request {
 // Without the backtrace that torch's own exceptions carry.
 const char* text_of(const std::exception& error);
 
+// For a call into a group.
+Context context_for_call(c10::Device device, Milliseconds timeout);
+
 // Tensors of any layout go through dense copies, made on the current stream.
 void run_request(const Request& request, Group& group, c10::Device device, bool on_worker = false);
 
@@ -51,8 +54,6 @@ class TensorMessage {
   [[nodiscard]] const Message& message() const { return message_; }
   // Moves what has arrived from a dense copy to the tensor. Returns whether there was one.
   bool deliver() const;
-  // For a message on a stream, once it is launched: the copy is freed in that stream's order.
-  void release() { tensor_.reset(), copy_.reset(); }
 
  private:
   at::Tensor tensor_;

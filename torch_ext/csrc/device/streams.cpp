@@ -72,10 +72,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return before;
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    translate_errors([&] {
-      const DeviceGuard guard(plugin(), resolve({kType, index}).index());
-      plugin().check(plugin().runtime.device_synchronize());
-    });
+    translate_errors([&] { synchronize_device(plugin(), resolve({kType, index}).index()); });
   }
 
   c10::Stream getStream(c10::Device device) const override { return current_stream(device); }
@@ -122,7 +119,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     });
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) translate_errors([&] { event_at(event).block(handle_of(stream)); });
+    if (event != nullptr) translate_errors([&] { event_at(event).block(context_of(stream)); });
   }
   bool queryEvent(void* event) const override {
     return event == nullptr || translate_errors([&] { return event_at(event).done(); });

@@ -43,14 +43,15 @@ Error GroupHealth::fail_from_device(const Error& symptom, Milliseconds patience)
   const bool has_peers = host_->size() > 1;
   for (const Backoff backoff; has_peers && !is_broken_; backoff.pause()) {
     try {
-      check_present({});
-    } catch (const Error& cause) {
+      host_->check_health();
       // A rank that has left in good order explains nothing by itself.
       const auto states = host_->peer_states();
-      const bool is_cause = std::ranges::any_of(states, [](anynpu_peer_state state) {
-        return state == ANYNPU_PEER_BROKEN || state == ANYNPU_PEER_LOST;
-      });
-      if (is_cause) return fail(cause);
+      const auto lost = std::ranges::find(states, ANYNPU_PEER_LOST);
+      if (lost != states.end()) {
+        throw departure_error(host_->place().labels[lost - states.begin()], *lost);
+      }
+    } catch (const Error& cause) {
+      return fail(cause);
     }
     if (backoff.elapsed() >= patience) break;
   }
