@@ -17,6 +17,8 @@ add_library(anynpu_core SHARED ${sources})
 add_library(anynpu::core ALIAS anynpu_core)
 anynpu_compile_by_folder(anynpu_core)
 target_include_directories(anynpu_core PRIVATE src)
+# In a unity build, GCC takes each source file for a header.
+target_compile_options(anynpu_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 target_link_libraries(anynpu_core
   PUBLIC anynpu_abi Threads::Threads
   PRIVATE anynpu_boost_dll yaml-cpp::yaml-cpp nlohmann_json::nlohmann_json)

@@ -397,3 +397,31 @@ def leave_during_device_work(rank, size):
 def test_a_rank_that_leaves_is_noticed_where_the_sdk_is_silent(plugin):
     environment = {"ANYNPU_CONFIG": PLUGIN_CONFIGS[plugin], "ANYNPU_SIM_SILENT_PEER_LOSS": 1}
     run_ranks(leave_during_device_work, 2, env=environment, device=True)
+
+
+def connections():
+    established = "01"
+    rows = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:]]
+    sockets = {f"socket:[{row[9]}]" for row in rows if row[3] == established}
+    own = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    return sum(os.readlink(link) in sockets for link in own)
+
+
+def break_a_group(rank, size):
+    before = connections()
+    group = dist.new_group()
+    dist.barrier(group)
+    assert connections() == before + 2
+    dist.barrier()
+    with pytest.raises(dist.DistBackendError, match="disagree"):
+        dist.all_reduce(torch.ones(1 + rank), group=group)
+    deadline = time.monotonic() + PROMPTLY
+    while connections() != before:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    dist.barrier()
+
+
+def test_a_broken_group_closes_the_connections_of_every_interface(hosts):
+    environments = [{**env, "GLOO_SOCKET_IFNAME": "lo,lo"} for env in hosts("ab")]
+    run_ranks(break_a_group, 2, env=environments)

@@ -66,7 +66,7 @@ plugins:
 ]])
 
 # A process has one chip, so the program runs once for each.
-anynpu_add_test(ascend_test comm_test.cpp injection_test.cpp)
+anynpu_add_test(ascend_test comm_test.cpp injection_test.cpp tracker_test.cpp)
 target_link_libraries(ascend_test PRIVATE sim_engine)
 add_dependencies(ascend_test sim_ascend)
 set(configs ${PROJECT_BINARY_DIR}/configs)

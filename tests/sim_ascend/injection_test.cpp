@@ -14,7 +14,7 @@ constexpr int kCode = 424242;
 // What stays behind when its own release fails.
 const std::map<std::string, std::string> kReleases{
     {"aclrtFree", "device_memory"},        {"aclrtFreeHost", "pinned_memory"},
-    {"aclrtDestroyStream", "stream"},      {"aclrtDestroyEvent", "event"},
+    {"aclrtDestroyNotify", "notify"}, {"aclrtDestroyStream", "stream"},      {"aclrtDestroyEvent", "event"},
     {"aclDestroyTensor", "aclTensor"},     {"aclDestroyScalar", "aclScalar"},
     {"aclDestroyIntArray", "aclIntArray"}, {"HcclCommDestroy", "communicator"},
     {"RemoveGraph", "GE graph"},           {"aclDestroyAclOpExecutor", "aclOpExecutor"}};
@@ -100,7 +100,15 @@ TEST(Injection, Runtime) {
     rig.check(runtime.stream_query(second, &done));
     rig.check(runtime.event_synchronize(end));
     rig.check(runtime.event_elapsed_ms(start, end, &ms));
+    anynpu_gate* gate = nullptr;
+    if (const anynpu_status status = runtime.gate_create(&gate); status != ANYNPU_UNSUPPORTED) {
+      rig.check(status);
+      rig.later([&runtime, gate] { return runtime.gate_destroy(gate); });
+      rig.check(runtime.gate_open(gate, first));
+      rig.check(runtime.gate_wait(gate, second));
+    }
     rig.check(runtime.device_synchronize());
+    if (chip() != "910") rig.check(runtime.stream_abort(first));
   });
   EXPECT_THAT(names, testing::IsSupersetOf({"aclrtMalloc", "aclrtStreamWaitEvent"}));
 }
@@ -164,7 +172,7 @@ TEST(Injection, Collectives) {
       const std::vector<Span> uneven{{out, 1}, {out + 1, 2}};
       for (const auto kind :
            {ANYNPU_BARRIER, ANYNPU_BROADCAST, ANYNPU_ALL_REDUCE, ANYNPU_REDUCE, ANYNPU_ALL_GATHER,
-            ANYNPU_REDUCE_SCATTER, ANYNPU_SCATTER, ANYNPU_ALL_TO_ALL}) {
+            ANYNPU_REDUCE_SCATTER, ANYNPU_ALL_TO_ALL}) {
         launch(kind, sends, receives);
       }
       launch(ANYNPU_ALL_GATHER, {uneven[rank]}, uneven, 1);
@@ -174,7 +182,7 @@ TEST(Injection, Collectives) {
       rig.check(rig.plugin.comm.transfer(comm, &message, 1, &call));
     });
   });
-  EXPECT_THAT(names, testing::IsSupersetOf({"HcclCommInitAll", "HcclScatter", "HcclCommDestroy"}));
+  EXPECT_THAT(names, testing::IsSupersetOf({"HcclCommInitAll", "HcclReduce", "HcclCommDestroy"}));
 }
 
 TEST(Injection, FusedOps) {

@@ -117,22 +117,22 @@ class Rig {
   void note(const Error& error) { errors += std::format("{}\n", error.what()); }
 
   void release() {
+    const auto destroy_comms = [&] {
+      for (anynpu_comm* comm : std::exchange(comms_, {})) {
+        attempt([&] { return plugin.comm.destroy(comm); });
+      }
+    };
     // After a failure some rank may be missing from a collective.
-    for (anynpu_comm* comm : errors.empty() ? std::vector<anynpu_comm*>() : comms_) {
-      attempt([&] { return plugin.comm.abort(comm, "the test failed"); });
-    }
-    for (anynpu_comm* comm : std::exchange(comms_, {})) {
-      attempt([&] { return plugin.comm.destroy(comm); });
-    }
+    if (!errors.empty()) destroy_comms();
     for (const auto& [device, stream] : std::exchange(streams_, {})) {
       insist([&] { return runtime.set_device(device); });
-      // A wait would only report the failure of a stream that could not be emptied.
       for (int32_t done = 0; done == 0;
            std::this_thread::sleep_for(std::chrono::microseconds(20))) {
-        attempt([&] { return runtime.stream_query(stream, &done); });
+        if (!attempt([&] { return runtime.stream_query(stream, &done); })) destroy_comms();
       }
       insist([&] { return runtime.stream_synchronize(stream); });
     }
+    destroy_comms();
     for (; !releases_.empty(); releases_.pop_back()) {
       insist([&] { return runtime.set_device(releases_.back().first); });
       attempt(releases_.back().second);

@@ -39,14 +39,14 @@ void WorkTracker::close(Timeline& timeline) {
   }
 }
 
-Marker WorkTracker::record_marker(anynpu_stream* stream) {
+PooledEvent WorkTracker::record_marker(anynpu_stream* stream) {
   anynpu_event* event = nullptr;
   if (const std::lock_guard lock(spare_mutex_); !spare_events_.empty()) {
     event = spare_events_.back();
     spare_events_.pop_back();
   }
   if (event == nullptr) plugin_.check(plugin_.runtime.event_create(0, &event));
-  Marker marker(event, [this](anynpu_event* used) {
+  PooledEvent marker(event, [this](anynpu_event* used) {
     const std::lock_guard lock(spare_mutex_);
     spare_events_.push_back(used);
   });
@@ -57,7 +57,7 @@ Marker WorkTracker::record_marker(anynpu_stream* stream) {
 void WorkTracker::follow(const Timeline& timeline, anynpu_stream* stream) {
   Lock lock(mutex_);
   if (timeline.pending.empty() || timeline.pending.back().stream == stream) return;
-  const Marker ended = timeline.pending.back().ended;
+  const PooledEvent ended = timeline.pending.back().ended;
   const Dependencies after = timeline.pending.back().after;
   lock.unlock();
   block(stream, ended.get(), after);
@@ -75,7 +75,7 @@ uint64_t WorkTracker::queue(const std::shared_ptr<Timeline>& timeline, const Cal
   }
   follow(*timeline, context.stream);  // a communicator must not be busy on two streams
   Launch launch(context);
-  const Marker begun = record_marker(context.stream);
+  const PooledEvent begun = record_marker(context.stream);
 
   lock.lock();
   if (timeline->failure) raise(*timeline);
@@ -95,7 +95,7 @@ uint64_t WorkTracker::queue(const std::shared_ptr<Timeline>& timeline, const Cal
   lock.unlock();
 
   std::exception_ptr refusal;
-  Marker ended;
+  PooledEvent ended;
   try {
     enqueue(launch);
     ended = record_marker(context.stream);

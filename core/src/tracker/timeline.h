@@ -35,7 +35,7 @@ struct Dependencies {
 };
 
 // One of the plugin's events; it goes back to the tracker for reuse.
-using Marker = std::shared_ptr<anynpu_event>;
+using PooledEvent = std::shared_ptr<anynpu_event>;
 
 // A work has succeeded once the device has done it, the SDK has reported no error and the ranks
 // have confirmed its call. When one fails, so do all the later ones.
@@ -46,8 +46,8 @@ struct Timeline {
     uint64_t call;  // must be confirmed first
     anynpu_stream* stream;
     Dependencies after;
-    Marker begun;
-    Marker ended;  // null during the launch
+    PooledEvent begun;
+    PooledEvent ended;  // null during the launch
     bool is_done = false;
     // For work that only waits for another stream: what that stream was given, once it is known.
     std::optional<Dependencies> stands_for = Dependencies{};

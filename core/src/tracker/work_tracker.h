@@ -114,7 +114,7 @@ class WorkTracker {
   // A stream's work from one new dependency up to the next.
   struct Segment {
     Dependencies after;
-    Marker reached;  // the stream has done what comes before; null if the plugin can't drop work
+    PooledEvent reached;  // the stream has done what comes before; null if the plugin can't drop work
     std::vector<AddressRange> writes;
     bool writes_host_memory = false;
   };
@@ -124,13 +124,13 @@ class WorkTracker {
     int launches = 0;
     // While the device may still hold failed work.
     std::vector<std::shared_ptr<Timeline>> blocked_by;
-    Marker abort_after;
+    PooledEvent abort_after;
     bool is_aborted = false;
   };
 
   WorkTracker(const Plugin& plugin, int device) : plugin_(plugin), device_(device) {}
 
-  Marker record_marker(anynpu_stream* stream);
+  PooledEvent record_marker(anynpu_stream* stream);
   void watch();
 
   // These need the lock. Those that are given it may let go of it meanwhile.

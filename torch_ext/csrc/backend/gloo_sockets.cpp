@@ -2,12 +2,14 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <mutex>
+#include <set>
 #include <string>
 
 namespace anynpu::torch_ext {
@@ -18,15 +20,17 @@ ino_t socket_inode(int descriptor) {
   return fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
-std::set<int> open_epolls() {
-  std::set<int> epolls;
+std::map<int, ino_t> open_network_sockets() {
+  std::map<int, ino_t> sockets;
   std::error_code gone;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", gone)) {
-    if (std::filesystem::read_symlink(entry, gone) == "anon_inode:[eventpoll]") {
-      epolls.insert(std::stoi(entry.path().filename()));
-    }
+    const int descriptor = std::stoi(entry.path().filename());
+    sockaddr_storage peer{};
+    socklen_t length = sizeof(peer);
+    if (getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &length) != 0) continue;
+    if (peer.ss_family != AF_UNIX) sockets[descriptor] = socket_inode(descriptor);
   }
-  return epolls;
+  return sockets;
 }
 
 struct Registry {
@@ -57,7 +61,7 @@ struct Registry {
 
 }  // namespace
 
-GlooSockets::GlooSockets() : earlier_epolls_(open_epolls()) {}
+GlooSockets::GlooSockets() : earlier_(open_network_sockets()) {}
 
 GlooSockets::~GlooSockets() {
   const std::lock_guard lock(Registry::get().mutex);
@@ -65,15 +69,8 @@ GlooSockets::~GlooSockets() {
 }
 
 void GlooSockets::close_in_children() {
-  for (const int epoll : open_epolls()) {
-    if (earlier_epolls_.contains(epoll)) continue;
-    std::ifstream info("/proc/self/fdinfo/" + std::to_string(epoll));
-    int descriptor = 0;
-    for (std::string word; info >> word;) {
-      if (word != "tfd:" || !(info >> descriptor)) continue;
-      if (const ino_t inode = socket_inode(descriptor)) sockets_[descriptor] = inode;
-    }
-  }
+  std::ranges::set_difference(open_network_sockets(), earlier_,
+                              std::inserter(sockets_, sockets_.end()));
   const std::lock_guard lock(Registry::get().mutex);
   Registry::get().all.insert(&sockets_);
 }

@@ -5,11 +5,11 @@
 #include <sys/types.h>
 
 #include <map>
-#include <set>
 
 namespace anynpu::torch_ext {
 
-// Gloo does not show its descriptors, but each instance watches them with an epoll of its own.
+// Gloo does not show its descriptors, so they are taken to be the connections that appear while it
+// starts. One that another thread opens meanwhile is also closed, in forked children only.
 class GlooSockets {
  public:
   // Made before Gloo is.
@@ -22,7 +22,7 @@ class GlooSockets {
   void close_in_children();
 
  private:
-  std::set<int> earlier_epolls_;
+  std::map<int, ino_t> earlier_;
   std::map<int, ino_t> sockets_;  // Gloo may close one, and its number then be reused
 };
 

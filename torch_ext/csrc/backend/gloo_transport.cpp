@@ -1,13 +1,15 @@
 // Gloo offers sends, receives and blocking waits. The rest is built on three of its habits: a
 // started message moves on Gloo's own thread, a connection that ends fails its pending receives,
-// and a wait that times out ends all connections.
+// and a wait that times out ends all connections of its tag's network interface.
 #include "backend/gloo_transport.h"
 
 #include <ATen/ops/from_blob.h>
 #include <c10/util/ScopeExit.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -26,7 +28,20 @@ constexpr milliseconds kForever = std::chrono::years(100);
 constexpr milliseconds kRestOfFarewell{1000};
 constexpr uint64_t kNoMark = UINT64_MAX;
 
-enum OwnChannel : int { kFarewell = Transport::kChannels, kMark, kEcho, kSilent };
+// Gloo gives a tag the interface `tag % interfaces`, so the last two start runs with one for each.
+constexpr int kMostInterfaces = 1024;
+enum OwnChannel : int {
+  kFarewell = Transport::kChannels,
+  kMark,
+  kEchoes,
+  kSilent = kEchoes + kMostInterfaces,
+};
+
+// As ProcessGroupGloo counts them.
+int interface_count() {
+  const char* names = std::getenv("GLOO_SOCKET_IFNAME");
+  return names == nullptr ? 1 : 1 + static_cast<int>(std::ranges::count(std::string_view(names), ','));
+}
 
 class GlooRequest final : public Transport::Request {
  public:
@@ -71,11 +86,13 @@ class GlooTransport final : public Transport {
  public:
   explicit GlooTransport(const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo)
       : gloo_(with_polite_threads(make_gloo)), peers_(gloo_->getSize()) {
-    // These two sends stay pending until the peer asks, which then needs no thread of ours.
+    // These sends stay pending until the peer asks, which then needs no thread of ours.
     for_each_peer([&](int rank, Peer& peer) {
       peer.listening = start_receive(rank, kFarewell, &peer.farewell, sizeof(Farewell));
       peer.pending.push_back(start_send(rank, kMark, &mark_, sizeof(mark_)));
-      peer.pending.push_back(start_send(rank, kEcho, &mark_, sizeof(mark_)));
+      for (int i = 0; i < interfaces_; ++i) {
+        peer.pending.push_back(start_send(rank, kEchoes + i, &mark_, sizeof(mark_)));
+      }
     });
     sockets_.close_in_children();
   }
@@ -135,14 +152,19 @@ class GlooTransport final : public Transport {
     };
     std::vector<WorkPtr> echoes;
     for_each_peer([&](int rank, Peer& peer) {
-      echoes.push_back(start_receive(rank, kEcho, &peer.echo, sizeof(peer.echo)));
+      peer.echoes.resize(interfaces_);
+      for (int i = 0; i < interfaces_; ++i) {
+        echoes.push_back(start_receive(rank, kEchoes + i, &peer.echoes[i], sizeof(uint64_t)));
+      }
     });
     for (const WorkPtr& echo : echoes) {
       wait_for(echo, std::chrono::ceil<milliseconds>(deadline - std::chrono::steady_clock::now()));
     }
     char nothing = 0;
     auto tensors = as_tensors(&nothing, 1);
-    wait_for(gloo_->recvAnysource(tensors, kSilent), milliseconds(0));
+    for (int i = 0; i < interfaces_; ++i) {
+      unless_gone([&] { wait_for(gloo_->recvAnysource(tensors, kSilent + i), milliseconds(0)); });
+    }
   }
 
  private:
@@ -154,7 +176,7 @@ class GlooTransport final : public Transport {
   struct Peer {
     Farewell farewell;
     std::atomic<uint64_t> mark = kNoMark;
-    uint64_t echo = 0;
+    std::vector<uint64_t> echoes;
     std::optional<std::string> words;
     WorkPtr listening;
     std::vector<WorkPtr> pending;
@@ -177,6 +199,7 @@ class GlooTransport final : public Transport {
     }
   }
 
+  int interfaces_ = interface_count();
   GlooSockets sockets_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   std::atomic<uint64_t> mark_ = 0;
