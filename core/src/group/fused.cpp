@@ -38,7 +38,11 @@ Span span_of(const Tensor& t) { return {t.data, static_cast<size_t>(element_coun
 
 Route matmul(const Tensor& x, const Tensor& w, const Tensor* bias, const Tensor& y,
              const Context& context) {
-  const std::array inputs{x, w, bias != nullptr ? *bias : Tensor{}};
+  std::array inputs{x, w, bias != nullptr ? *bias : Tensor{}};
+  // A repeated row goes as a vector, which more devices can convert.
+  if (Tensor& rows = inputs[2]; rows.dims == 2 && rows.strides[0] == 0) {
+    rows = {rows.data, rows.dtype, 1, {rows.shape[1]}, {rows.strides[1]}};
+  }
   return run_step(make_op(ANYNPU_OP_MATMUL, std::span(inputs).first(bias ? 3 : 2), {&y, 1}),
                   context);
 }
