@@ -4,6 +4,7 @@
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/histc.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/native_dropout_native.h>
 #include <ATen/ops/resize_native.h>
@@ -120,6 +121,15 @@ std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input_gates,
   return {state.sub(candidate).mul(update).add(candidate), state.new_empty({0})};
 }
 
+// The CPU's kernel lacks integers, which models count on other devices, as to route among experts.
+at::Tensor histc(const at::Tensor& self, int64_t bins, const at::Scalar& min,
+                 const at::Scalar& max) {
+  const bool is_integral = c10::isIntegralType(self.scalar_type(), /*includeBool=*/false);
+  const at::Tensor values = is_integral ? self.to(at::kDouble) : self;
+  at::Tensor counts = values.new_empty({0});
+  return at::histc_out(counts, values, bins, min, max).to(self.scalar_type());
+}
+
 }  // namespace
 
 void install_tensor_kernels() {
@@ -148,6 +158,8 @@ void install_tensor_kernels() {
   // Attention then takes the CPU's flash kernel instead of building the whole score matrix.
   library.impl("_fused_sdp_choice", TORCH_FN(native::_fused_sdp_choice_cpp));
   native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(native::_fused_sdp_choice_cpp);
+
+  library.impl("histc", TORCH_FN(histc));
 
   // Keeps nn.TransformerEncoder, its only caller, from turning padded batches into nested tensors.
   library.impl("_nested_tensor_from_mask_left_aligned",
