@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 Group: TypeAlias = ProcessGroup | DeviceMesh | str | None
 
 FUSED_OPS = ("matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul")
+FUSED_OVERLOADS = tuple(getattr(torch.ops.npu, name).default for name in FUSED_OPS)
 
 # A rank that dropped an unused call, or ran two in another order, would leave its peers waiting.
 _library = torch.library.Library("npu", "FRAGMENT")

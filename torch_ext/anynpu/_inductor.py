@@ -12,9 +12,10 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.utils._pytree import tree_map_only
 
-from ._fused import FUSED_OPS
+from ._fused import FUSED_OPS, FUSED_OVERLOADS
 
-_OPS = [getattr(torch.ops.npu, name).default for name in FUSED_OPS]
+# What the compile backend puts in place of a matmul and its collective.
+_OFFERS = [getattr(torch.ops.anynpu, f"offer_{name}").default for name in FUSED_OPS]
 
 
 @functools.cache
@@ -26,7 +27,9 @@ def register_lowerings() -> None:
         result = ir._CollectiveKernel.create(op, *args, **kwargs)
         return tree_map_only(ir.IRNode, ir.TensorBox.create, result)
 
-    for op in _OPS:
+    for op in _OFFERS:
+        torch.fx.node.has_side_effect(op)
+    for op in (*FUSED_OVERLOADS, *_OFFERS):
         register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op))
 
 
@@ -36,5 +39,5 @@ def _trace(mode: FunctionalTensorMode, *call: Any) -> Any:
     return mode.__torch_dispatch__(*call)
 
 
-for _op in _OPS:
+for _op in FUSED_OVERLOADS:
     torch.library.register_torch_dispatch(_op, FunctionalTensorMode, _trace)

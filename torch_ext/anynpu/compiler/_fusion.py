@@ -1,7 +1,8 @@
-"""Rewrites a matmul and the collective beside it into one fused op.
+"""Rewrites a matmul and the collective beside it into one op that offers to fuse them.
 
-The fused op takes the collective's place in the graph, so the order of communication stays. The
-pass runs after autograd has made the backward graph, so gradients stay too.
+If a peer does not offer the same at run time, that op makes the plain collective, so the ranks'
+graphs may differ. It takes the collective's place in the graph, so the order of communication
+stays. The pass runs after autograd has made the backward graph, so gradients stay too.
 """
 
 import operator
@@ -15,9 +16,10 @@ from ._rows import Rearrangement
 
 _c10d = torch.ops._c10d_functional
 _AFTER_MATMUL: dict[object, torch._ops.OpOverload] = {
-    _c10d.all_reduce.default: torch.ops.npu.matmul_all_reduce.default,
-    _c10d.reduce_scatter_tensor.default: torch.ops.npu.matmul_reduce_scatter.default,
+    _c10d.all_reduce.default: torch.ops.anynpu.offer_matmul_all_reduce.default,
+    _c10d.reduce_scatter_tensor.default: torch.ops.anynpu.offer_matmul_reduce_scatter.default,
 }
+_BEFORE_MATMUL = torch.ops.anynpu.offer_all_gather_matmul.default
 # What may be computed earlier than the graph has it, to have a weight ready for the fused op.
 _HOISTABLE = (
     aten._to_copy.default,
@@ -35,13 +37,28 @@ def fusable_groups(device_type: str) -> set[str]:
     }
 
 
+def _may_reach_peers_outside(group: str, node: fx.Node) -> bool:
+    if not isinstance(node.target, torch._ops.OperatorBase):
+        return False
+    is_local = getattr(node.target, "namespace", None) in ("aten", "prims")
+    return not (is_local or calls(node, _c10d.wait_tensor.default) or group in node.args)
+
+
 def _wait_of(collective: fx.Node) -> fx.Node | None:
     """The collective's wait, if the collective can be fused at all."""
     group = operands(collective)[-1]
     if not isinstance(group, str) or group not in fusable_groups(value(collective).device.type):
         return None
     users = list(collective.users)
-    return users[0] if len(users) == 1 and calls(users[0], _c10d.wait_tensor.default) else None
+    if len(users) != 1 or not calls(users[0], _c10d.wait_tensor.default):
+        return None
+    # The fused op waits for its peers at once, so nothing that they may need comes before the wait.
+    node = collective.next
+    while node is not users[0]:
+        if _may_reach_peers_outside(group, node):
+            return None
+        node = node.next
+    return node
 
 
 def _fuse_reduction(collective: fx.Node, wait: fx.Node) -> None:
@@ -51,12 +68,10 @@ def _fuse_reduction(collective: fx.Node, wait: fx.Node) -> None:
     if rows is None or parts is None or reduce_op not in ("sum", "avg"):
         return
     x, weight, bias = parts
+    if not rows.applies_to(x):
+        return
     graph = collective.graph
     with graph.inserting_before(collective):
-        if bias is not None:
-            # Each rank adds its own bias here, where the fused op adds one for all.
-            bias = emit(graph, _c10d.all_reduce.default, bias, reduce_op, group)
-            bias = emit(graph, _c10d.wait_tensor.default, bias)
         x = rows.apply(x, size_of(x, 1))
         fused = emit(graph, _AFTER_MATMUL[collective.target], x, weight, bias, group, reduce_op)
     wait.replace_all_uses_with(fused)
@@ -84,12 +99,13 @@ def _fuse_gather(collective: fx.Node, wait: fx.Node, matmul: fx.Node, rows: Rear
     parts = linear_parts(matmul)
     assert parts is not None
     _, weight, bias = parts
-    if not _hoist([weight] if bias is None else [weight, bias], collective):
+    needed = [weight] if bias is None else [weight, bias]
+    if not rows.applies_to(weight) or not _hoist(needed, collective):
         return
     shard, _, group = operands(collective)
     graph = collective.graph
     with graph.inserting_before(collective):
-        fused = emit(graph, torch.ops.npu.all_gather_matmul.default, shard, weight, bias, group)
+        fused = emit(graph, _BEFORE_MATMUL, shard, weight, bias, group)
         product = emit(graph, operator.getitem, fused, 0)
         gathered = emit(graph, operator.getitem, fused, 1)
     with graph.inserting_before(matmul):
@@ -103,7 +119,16 @@ def _fuse_gather(collective: fx.Node, wait: fx.Node, matmul: fx.Node, rows: Rear
     erase_unused([collective, wait, *rows.steps, matmul])
 
 
+def _drop_repeated_waits(graph: fx.Graph) -> None:
+    """Tracing adds a wait to a collective that the program waits for too."""
+    for wait in graph.find_nodes(op="call_function", target=_c10d.wait_tensor.default):
+        if calls(operands(wait)[0], _c10d.wait_tensor.default):
+            wait.replace_all_uses_with(operands(wait)[0])
+            graph.erase_node(wait)
+
+
 def fuse_collectives(graph: fx.Graph) -> None:
+    _drop_repeated_waits(graph)
     for collective in [node for node in graph.nodes if calls(node, *_AFTER_MATMUL)]:
         if wait := _wait_of(collective):
             _fuse_reduction(collective, wait)

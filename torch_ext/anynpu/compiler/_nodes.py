@@ -30,6 +30,11 @@ def surely_equal(a: Any, b: Any) -> bool:
     return bool(statically_known_true(sym_eq(a, b)))
 
 
+def has_columns(tensor: torch.Tensor) -> bool:
+    """Whether its last dim is known not to be empty, without adding a guard."""
+    return statically_known_true(tensor.shape[-1] > 0)
+
+
 def emit(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """Adds a call at the graph's insertion point, with the value that later passes expect."""
     node = graph.call_function(target, args, kwargs)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ._nodes import aten, calls, emit, operands, surely_equal, value
+from ._nodes import aten, calls, emit, has_columns, operands, surely_equal, value
 
 _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 # The position of the dim argument, which defaults to 0.
@@ -42,6 +42,9 @@ def _keeps_rows_whole(node: fx.Node) -> bool:
         assert tensor is not None
         if tensor.dim() < 2 or not surely_equal(tensor.shape[-1], result.shape[-1]):
             return False
+    # A view of empty rows may have any number of them.
+    if not has_columns(result):
+        return False
     last = (-1, result.dim() - 1)
     args = operands(node)
     if node.target in _ALONG_A_DIM:
@@ -79,6 +82,10 @@ class Rearrangement:
     def is_read_only_by(self, reader: fx.Node) -> bool:
         inside = {*self.steps, reader}
         return all(user in inside for node in (self.source, *self.steps) for user in node.users)
+
+    def applies_to(self, matrix: fx.Node) -> bool:
+        """Whether the steps fit rows as wide as the matrix's: a view can't count empty ones."""
+        return not self.steps or has_columns(value(matrix))
 
     def apply(self, tensor: fx.Node, width: int | fx.Node) -> fx.Node:
         """Repeats the steps on a tensor that has the source's rows and another last dim."""

@@ -3,6 +3,7 @@
 
 #include <torch/library.h>
 
+#include <boost/container_hash/hash.hpp>
 #include <limits>
 
 #include "anynpu/ops.h"
@@ -41,10 +42,35 @@ class Call {
     chunks_ = static_cast<int32_t>(std::min<int64_t>(chunks, std::numeric_limits<int32_t>::max()));
   }
 
-  [[nodiscard]] const Checks& check() const { return check_; }
+  // Makes the bias a term of this rank's partial product, in place of one of the reduced result.
+  void add_bias_before_reducing() { has_partial_bias_ = bias_.defined(); }
+
+  // Whether all ranks are about to make this call, with sizes that match.
+  [[nodiscard]] bool is_agreed(const std::string& group) const {
+    const bool gathers = kind_ == ANYNPU_OP_ALL_GATHER_MATMUL;
+    const int64_t rows = c10::multiply_integers(x_.sizes().slice(0, x_.dim() - 1));
+    // On a card, the partial bias rules out the vendor's fused op, so the route depends on it.
+    const bool changes_route = has_partial_bias_ && !x_.is_cpu();
+    const uint64_t key = boost::hash_value(std::tuple(
+        kind_, x_.scalar_type(), reduce_, rows, weight_.size(gathers ? 0 : 1), changes_route));
+    return offer_in_group(group, key, x_.device());
+  }
+
   [[nodiscard]] Shape product_shape() const { return with_last_dim(x_, weight_.sym_size(1)); }
   [[nodiscard]] at::Tensor output(const Shape& shape) const {
     return empty_dense(shape, x_.scalar_type(), x_.device());
+  }
+
+  // The shape of y, which depends on the group for the forms that split rows.
+  [[nodiscard]] Shape result_shape(const std::string& group) const {
+    Shape shape = product_shape();
+    if (kind_ == ANYNPU_OP_ALL_GATHER_MATMUL) shape.front() *= place_in_group(group).size;
+    if (kind_ == ANYNPU_OP_MATMUL_REDUCE_SCATTER) {
+      const int ranks = place_in_group(group).size;
+      check_.multiple_of({"x", x_}, 0, ranks, "the size of the group");
+      shape.front() /= ranks;
+    }
+    return shape;
   }
 
   void run(const std::string& group, const at::Tensor& y, const at::Tensor& gathered = {}) const {
@@ -57,6 +83,9 @@ class Call {
     if (bias_.defined()) {
       tensors.push_back(bias_);
       inputs.push_back(view_of(bias_));
+    }
+    if (has_partial_bias_) {
+      inputs[2] = broadcast_to(inputs[2], std::array{inputs[0].shape[0], inputs[1].shape[1]});
     }
     if (gathered.defined()) {
       tensors.push_back(gathered);
@@ -79,6 +108,7 @@ class Call {
   const at::Tensor& x_;
   const at::Tensor& weight_;
   at::Tensor bias_;
+  bool has_partial_bias_ = false;
   anynpu_reduce_op reduce_ = ANYNPU_SUM;
   int32_t chunks_ = 0;
 };
@@ -90,28 +120,18 @@ at::Tensor matmul(const at::Tensor& x, const at::Tensor& weight, const Bias& bia
   return y;
 }
 
-at::Tensor matmul_all_reduce(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
-                             std::string_view group, std::string_view reduce_op, int64_t chunks) {
-  Call call(ANYNPU_OP_MATMUL_ALL_REDUCE, x, weight, bias);
-  call.set_options(reduce_op, chunks);
-  at::Tensor y = call.output(call.product_shape());
-  call.run(std::string(group), y);
+at::Tensor run_reducing(const Call& call, const std::string& group) {
+  at::Tensor y = call.output(call.result_shape(group));
+  call.run(group, y);
   return y;
 }
 
-at::Tensor matmul_reduce_scatter(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
-                                 std::string_view group, std::string_view reduce_op,
-                                 int64_t chunks) {
-  Call call(ANYNPU_OP_MATMUL_REDUCE_SCATTER, x, weight, bias);
+template <anynpu_op_kind Kind>
+at::Tensor reducing_matmul(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
+                           std::string_view group, std::string_view reduce_op, int64_t chunks) {
+  Call call(Kind, x, weight, bias);
   call.set_options(reduce_op, chunks);
-  const std::string name(group);
-  const int ranks = place_in_group(name).size;
-  call.check().multiple_of({"x", x}, 0, ranks, "the size of the group");
-  Shape shape = call.product_shape();
-  shape.front() /= ranks;
-  at::Tensor y = call.output(shape);
-  call.run(name, y);
-  return y;
+  return run_reducing(call, std::string(group));
 }
 
 std::tuple<at::Tensor, at::Tensor> all_gather_matmul(const at::Tensor& x, const at::Tensor& weight,
@@ -120,12 +140,45 @@ std::tuple<at::Tensor, at::Tensor> all_gather_matmul(const at::Tensor& x, const 
   Call call(ANYNPU_OP_ALL_GATHER_MATMUL, x, weight, bias);
   call.set_options("sum", chunks);
   const std::string name(group);
-  Shape shape = call.product_shape();
-  shape.front() *= place_in_group(name).size;
-  at::Tensor y = call.output(shape);
+  at::Tensor y = call.output(call.result_shape(name));
   at::Tensor gathered = call.output(with_last_dim(y, x.sym_size(-1)));
   call.run(name, y, gathered);
   return {std::move(y), std::move(gathered)};
+}
+
+// The compiler's ops fuse only if all ranks offer to. Otherwise they call the functional collective
+// that they stand for, as a peer does that runs eagerly or has compiled another graph.
+
+at::Tensor run_collective(const char* name, std::vector<c10::IValue> arguments) {
+  const c10::IValue started = call_op(name, std::move(arguments));
+  return call_op("_c10d_functional::wait_tensor", {started}).toTensor();
+}
+
+template <anynpu_op_kind Kind>
+at::Tensor offer_reducing_matmul(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
+                                 const std::string& group, const std::string& reduce_op) {
+  Call call(Kind, x, weight, bias);
+  call.set_options(reduce_op, 0);
+  call.add_bias_before_reducing();
+  if (x.is_meta() || call.is_agreed(group)) return run_reducing(call, group);
+  const at::Tensor partial = matmul(x, weight, bias);
+  if (Kind == ANYNPU_OP_MATMUL_ALL_REDUCE) {
+    return run_collective("_c10d_functional::all_reduce_", {partial, reduce_op, group});
+  }
+  return run_collective("_c10d_functional::reduce_scatter_tensor",
+                        {partial, reduce_op, place_in_group(group).size, group});
+}
+
+std::tuple<at::Tensor, at::Tensor> offer_all_gather_matmul(const at::Tensor& x,
+                                                           const at::Tensor& weight,
+                                                           const Bias& bias,
+                                                           const std::string& group) {
+  if (x.is_meta() || Call(ANYNPU_OP_ALL_GATHER_MATMUL, x, weight, bias).is_agreed(group)) {
+    return all_gather_matmul(x, weight, bias, group, 0);
+  }
+  const at::Tensor gathered = run_collective("_c10d_functional::all_gather_into_tensor",
+                                             {x.contiguous(), place_in_group(group).size, group});
+  return {matmul(gathered, weight, bias), gathered};
 }
 
 template <typename Kernel>
@@ -143,14 +196,25 @@ void define(torch::Library& library, std::string_view name, std::string_view sig
 
 TORCH_LIBRARY_FRAGMENT(anynpu, library) {
   define(library, "matmul", "(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", &matmul);
+  // Unlike the ops in torch.ops.npu, these two compute reduce(x @ weight + bias).
+  constexpr std::string_view kReducing =
+      "(Tensor x, Tensor weight, Tensor? bias, str group, str reduce_op) -> Tensor";
+  define(library, "offer_matmul_all_reduce", kReducing,
+         &offer_reducing_matmul<ANYNPU_OP_MATMUL_ALL_REDUCE>);
+  define(library, "offer_matmul_reduce_scatter", kReducing,
+         &offer_reducing_matmul<ANYNPU_OP_MATMUL_REDUCE_SCATTER>);
+  define(library, "offer_all_gather_matmul",
+         "(Tensor x, Tensor weight, Tensor? bias, str group) -> (Tensor, Tensor)",
+         &offer_all_gather_matmul);
 }
 
 TORCH_LIBRARY_FRAGMENT(npu, library) {
   constexpr std::string_view kReducing =
       "(Tensor x, Tensor weight, Tensor? bias=None, str group=\"\", str reduce_op=\"sum\", "
       "int chunks=0) -> Tensor";
-  define(library, "matmul_all_reduce", kReducing, &matmul_all_reduce);
-  define(library, "matmul_reduce_scatter", kReducing, &matmul_reduce_scatter);
+  define(library, "matmul_all_reduce", kReducing, &reducing_matmul<ANYNPU_OP_MATMUL_ALL_REDUCE>);
+  define(library, "matmul_reduce_scatter", kReducing,
+         &reducing_matmul<ANYNPU_OP_MATMUL_REDUCE_SCATTER>);
   define(library, "all_gather_matmul",
          "(Tensor x, Tensor weight, Tensor? bias=None, str group=\"\", int chunks=0) -> "
          "(Tensor, Tensor)",
