@@ -9,7 +9,7 @@ from types import ModuleType
 from . import _torch_version  # noqa: F401 - must pass before the native libraries load
 
 # isort: split
-from . import _backend, _inductor  # noqa: F401 - _inductor registers itself
+from . import _backend, _checkpoint, _inductor  # noqa: F401 - the last two register themselves
 from ._C import Plugin, configure, plugin, reset_stats, stats
 from ._dump import dump
 from ._enable import enable_device

@@ -26,12 +26,16 @@ from ._eltwise import fold_eltwise
 from ._fusion import fusable_groups, fuse_collectives
 from ._matmul import use_plugin_matmul
 from ._nodes import value
+from ._partition import drop_copies_of_other_pass, partition_keeping_collectives
+from ._random import replay_on_device
+from ._recompute import recomputing_only_for_gradients, repeat_fused_ops_in_checkpoints
 from ._regions import outline_regions
 
 
 class _InductorPass(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         register_lowerings()
+        drop_copies_of_other_pass(graph)
         fuse_collectives(graph)
         use_plugin_matmul(graph)
 
@@ -43,6 +47,8 @@ class _InductorPass(CustomGraphPass):
 
 
 def _compile_for_device(module: fx.GraphModule, _inputs: Sequence[Any]) -> Any:
+    drop_copies_of_other_pass(module.graph)
+    replay_on_device(module.graph)
     fuse_collectives(module.graph)
     fold_eltwise(module.graph)
     outline_regions(module)
@@ -56,6 +62,14 @@ def _uses_device(module: fx.GraphModule) -> bool:
     return any(isinstance(v, torch.Tensor) and v.device.type == device_type for v in values)
 
 
+def _compile_with_inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]
+) -> Any:
+    key = "post_grad_custom_post_pass"
+    passes = [*get_custom_graph_passes(patches.get(key, getattr(config, key))), _InductorPass()]
+    return compile_fx(module, inputs, config_patches={**patches, key: passes})
+
+
 def backend(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -63,15 +77,14 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's, and apply to CPU graphs."""
-    compiled: Any
-    if _uses_device(module):
-        compiled = aot_autograd(fw_compiler=_compile_for_device)(module, inputs)
-    else:
-        patches = {**list_mode_options(mode or "default"), **(options or {})}
-        key = "post_grad_custom_post_pass"
-        patches[key] = [
-            *get_custom_graph_passes(patches.get(key, getattr(config, key))),
-            _InductorPass(),
-        ]
-        compiled = compile_fx(module, inputs, config_patches=patches)
-    return compiled  # type: ignore[no-any-return]
+    repeat_fused_ops_in_checkpoints(module)
+    compiled: Callable[..., Any]
+    with recomputing_only_for_gradients(module):
+        if _uses_device(module):
+            compiled = aot_autograd(
+                fw_compiler=_compile_for_device, partition_fn=partition_keeping_collectives
+            )(module, inputs)
+        else:
+            patches = {**list_mode_options(mode or "default"), **(options or {})}
+            compiled = _compile_with_inductor(module, inputs, patches)
+    return compiled
