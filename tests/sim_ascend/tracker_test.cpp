@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <future>
+#include <list>
 
 #include "anynpu/group.h"
 #include "anynpu/workspace.h"

@@ -65,19 +65,14 @@ void WorkTracker::follow(const Timeline& timeline, anynpu_stream* stream) {
 
 uint64_t WorkTracker::queue(const std::shared_ptr<Timeline>& timeline, const Call& call,
                             const Context& context, const std::function<void(Launch&)>& enqueue) {
-  Lock lock(mutex_);
-  if (timeline->pending.size() >= kMostPendingWorks) {
-    const Dependencies oldest{{{timeline, timeline->succeeded + 1}}};
-    lock.unlock();
-    wait_for_success(oldest);
-  } else {
-    lock.unlock();
+  if (const uint64_t queued = count_of(*timeline); queued >= kMostPendingWorks) {
+    wait_for_success({{{timeline, queued - kMostPendingWorks + 1}}});
   }
   follow(*timeline, context.stream);  // a communicator must not be busy on two streams
   Launch launch(context);
   const PooledEvent begun = record_marker(context.stream);
 
-  lock.lock();
+  Lock lock(mutex_);
   if (timeline->failure) raise(*timeline);
   StreamState& state = *launch.stream_;
   if (!state.blocked_by.empty()) raise(*state.blocked_by.front());
