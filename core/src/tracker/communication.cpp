@@ -292,7 +292,16 @@ void WorkTracker::unblock(anynpu_stream* stream, StreamState& state) {
 }
 
 void WorkTracker::start_afresh() {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
+  const auto may_yet_unblock = [](const auto& entry) {
+    const auto& causes = entry.second.blocked_by;
+    return !causes.empty() && RunningClock::now() < causes.front()->failed_at + kUnblockTime;
+  };
+  for (const Backoff backoff; std::ranges::any_of(streams_, may_yet_unblock); poll()) {
+    lock.unlock();
+    backoff.pause();
+    lock.lock();
+  }
   const auto is_known = [](const Timeline& failed) {
     return failed.was_raised || !failed.lost_host_copy;
   };

@@ -6,12 +6,6 @@
 #include "anynpu/allocator.h"
 
 namespace anynpu {
-namespace {
-
-// How long after a failure a caller waits for the device to drop the work, before it raises.
-constexpr std::chrono::seconds kUnblockTime{2};
-
-}  // namespace
 
 thread_local bool WorkTracker::holds_a_gate = false;
 

@@ -111,6 +111,9 @@ class WorkTracker {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  // How long after a failure a caller waits for the device to drop the work, before it raises.
+  static constexpr std::chrono::seconds kUnblockTime{2};
+
   // A stream's work from one new dependency up to the next.
   struct Segment {
     Dependencies after;

@@ -64,15 +64,16 @@ size_t kind_of(const Signature& signature) {
 }  // namespace
 
 DeviceEngine::DeviceEngine(const Plugin& plugin, int device, anynpu_comm* comm,
-                           const std::shared_ptr<Engine>& host)
+                           const std::shared_ptr<Engine>& host, bool is_one_process)
     : Engine(host->place()),
       plugin_(plugin),
       device_(device),
       launcher_(std::make_shared<CallLauncher>(plugin, device, comm, host)),
       health_(*launcher_->health()),
       staged_(host),
-      messages_(plugin, device, launcher_->health()),
+      messages_(plugin, device, launcher_->health(), is_one_process),
       launch_thread_(plugin, device, launcher_->health(), launcher_->communicator()) {
+  const DeviceGuard guard(plugin, device);
   WorkTracker::of(plugin, device).start_afresh();
 }
 

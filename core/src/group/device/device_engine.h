@@ -15,7 +15,7 @@ class DeviceEngine final : public Engine {
  public:
   // Owns `comm`. `host` is the same ranks' engine on the host plugin, for this one's use alone.
   DeviceEngine(const Plugin& plugin, int device, anynpu_comm* comm,
-               const std::shared_ptr<Engine>& host);
+               const std::shared_ptr<Engine>& host, bool is_one_process = false);
   ~DeviceEngine() override;
 
   // As CallLauncher's; to be settled before the first call.

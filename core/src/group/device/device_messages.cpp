@@ -68,10 +68,11 @@ class DeviceMessages::Pending {
 };
 
 DeviceMessages::DeviceMessages(const Plugin& plugin, int device,
-                               std::shared_ptr<GroupHealth> health)
+                               std::shared_ptr<GroupHealth> health, bool is_one_process)
     : plugin_(plugin),
       device_(device),
       health_(std::move(health)),
+      is_one_process_(is_one_process),
       worker_("anynpu-messages", plugin, device) {}
 
 DeviceMessages::~DeviceMessages() {
@@ -238,7 +239,7 @@ void DeviceMessages::finish(const PendingPtr& pending) { pending->end(nullptr); 
 
 void DeviceMessages::hand_to_channel(const PendingPtr& pending) {
   const int peer = pending->message.peer;
-  PairChannel& channel = channels_.try_emplace(peer, plugin_, device_, health_, peer).first->second;
+  PairChannel& channel = channels_.try_emplace(peer, plugin_, device_, health_, peer, is_one_process_).first->second;
   pending->is_large = true;
   ++counts_->large_messages;
   channel.add({pending->message, pending->header.number, pending->timeout,

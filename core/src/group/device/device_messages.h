@@ -19,7 +19,7 @@ class DeviceMessages {
   // The most that the host engines send without a receive.
   static constexpr size_t kLargestSmallMessage = 128 << 10;
 
-  DeviceMessages(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health);
+  DeviceMessages(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health, bool is_one_process);
   DeviceMessages(const DeviceMessages&) = delete;
   DeviceMessages& operator=(const DeviceMessages&) = delete;
   ~DeviceMessages();
@@ -59,6 +59,7 @@ class DeviceMessages {
   const Plugin& plugin_;
   int device_;
   std::shared_ptr<GroupHealth> health_;
+  bool is_one_process_;
   std::shared_ptr<Counts> counts_ = std::make_shared<Counts>();
 
   // The worker's own.

@@ -75,8 +75,8 @@ struct Accepted {
 
 class PairChannel::State {
  public:
-  State(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health, int peer)
-      : plugin(plugin), device(device), health(std::move(health)), peer(peer) {}
+  State(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health, int peer, bool is_one_process)
+      : plugin(plugin), device(device), health(std::move(health)), peer(peer), is_one_process_(is_one_process) {}
 
   [[nodiscard]] bool leads() const { return health->host().rank() < peer; }
 
@@ -154,6 +154,19 @@ class PairChannel::State {
     }
   }
 
+  // An SDK may demand that the ranks of one process are made in one call.
+  anynpu_comm* create_both(Store& store, Milliseconds timeout) const {
+    if (!leads()) {
+      store.set("device", std::to_string(device));
+      return reinterpret_cast<anynpu_comm*>(std::stoull(store.get("handle", timeout)));
+    }
+    const std::array devices{device, std::stoi(store.get("device", timeout))};
+    std::array<anynpu_comm*, 2> handles{};
+    plugin.check(plugin.comm.create_all(2, devices.data(), timeout.count(), handles.data()));
+    store.set("handle", std::to_string(reinterpret_cast<uintptr_t>(handles[1])));
+    return handles[0];
+  }
+
   void connect(Milliseconds timeout) {
     Engine& host = health->host();
     const std::vector<int>& labels = host.place().labels;
@@ -161,8 +174,9 @@ class PairChannel::State {
     const Place pair{.rank = leads() ? 0 : 1, .labels = {labels[lower], labels[higher]}};
     PairStore store(host, peer, timeout);
     stream_.emplace(plugin, device, true);
-    communicator_ = Communicator::adopt(
-        plugin, device, CommSetup{plugin, pair, store, "", timeout}.create(), health, {peer});
+    anynpu_comm* handle = is_one_process_ ? create_both(store, timeout)
+                                          : CommSetup{plugin, pair, store, "", timeout}.create();
+    communicator_ = Communicator::adopt(plugin, device, handle, health, {peer});
   }
 
   void transfer(std::span<const PairMessage> batch) {
@@ -184,13 +198,14 @@ class PairChannel::State {
     }
   }
 
+  bool is_one_process_;
   std::optional<Stream> stream_;
   std::shared_ptr<Communicator> communicator_;
 };
 
 PairChannel::PairChannel(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health,
-                         int peer)
-    : state_(std::make_shared<State>(plugin, device, std::move(health), peer)),
+                         int peer, bool is_one_process)
+    : state_(std::make_shared<State>(plugin, device, std::move(health), peer, is_one_process)),
       worker_("anynpu-pair", plugin, device) {}
 
 void PairChannel::add(PairMessage message) {
