@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -117,14 +118,20 @@ def test_packed_tensors_and_complex_numbers_are_compared_too(plugin):
         tensors[0].cpu()
 
     tensor = (torch.ones(4) if is_odd else torch.ones(2, dtype=torch.complex64)).npu()
-    group = dist.new_group()
-    with pytest.raises(dist.DistBackendError, match="complex64.*rank 2"):
-        group.allreduce([tensor]).wait()
-        tensor.cpu()
+    for reduce in (lambda group: group.allreduce([tensor]).wait(), partial(dist.all_reduce, tensor)):
+        group = dist.new_group()
+        with pytest.raises(dist.DistBackendError, match=r"complex64.*rank 2"):
+            reduce(group=group)
+            tensor.cpu()
+        tensor.fill_(1)
+    pairs = torch.ones(2, 2).npu()
+    same = torch.view_as_complex(pairs) if is_odd else torch.full([2], 1 + 1j).npu()
+    dist.all_reduce(same)
+    assert same.tolist() == [3 + 3j] * 2
 
     group, tensor = dist.new_group(), torch.ones(2, dtype=torch.complex64).npu()
     if dist.get_rank() == 0:
-        dist.send(tensor, 2, group)
+        group.send([tensor], 2, 0).wait()
     if is_odd:
         with pytest.raises(dist.DistBackendError, match=r"sent complex64\[2\].*float32\[4\]"):
             dist.recv(torch.ones(4).npu(), 0, group)

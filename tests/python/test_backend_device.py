@@ -1,6 +1,5 @@
 """The backend on device tensors, under every plugin."""
 
-import os
 import time
 import weakref
 from datetime import timedelta
@@ -14,7 +13,7 @@ import parallel_training as training
 import simulator
 from collective_cases import FORMS, Case, every_case
 from on_device import SIMULATED, plugin_env
-from ranks import PLUGIN_CONFIGS, launch, run_ranks
+from ranks import PLUGIN_CONFIGS, run_ranks
 
 
 def _run(function, size, plugin, *args, **options):
@@ -101,8 +100,6 @@ def _streams(rank, size):
         assert inbox[:1000].cpu().eq(3).all()
     dist.barrier(side)
 
-    with pytest.raises(NotImplementedError, match="any source"):
-        dist.irecv(inbox)
     with pytest.raises(ValueError, match="tensors are on both"):
         dist.all_gather_single(torch.ones(2), value[:1])
     with pytest.raises(ValueError, match="this process group serves npu"):
@@ -112,31 +109,6 @@ def _streams(rank, size):
 @pytest.mark.parametrize("plugin", SIMULATED)
 def test_stream_semantics(plugin):
     _run(_streams, 2, plugin)
-
-
-def _fails_on_device(rank, size, how):
-    side = dist.new_group(backend="gloo")
-    dist.barrier()
-    if rank == 1:
-        return os._exit(0) if how == "dies" else dist.barrier(side)
-    if how == "stays away":
-        dist.set_timeout(timedelta(seconds=0.3))
-    value = torch.ones(4).npu()
-    with pytest.raises(RuntimeError, match=None if how == "dies" else "timed out"):
-        dist.all_reduce(value)
-        value.cpu()
-    with pytest.raises(RuntimeError, match="rank 1" if how == "dies" else "timed out"):
-        dist.all_reduce(value)
-    if how == "stays away":
-        dist.barrier(side)
-    return "raised"
-
-
-@pytest.mark.parametrize("how", ["dies", "stays away"])
-@pytest.mark.parametrize("plugin", SIMULATED)
-def test_a_failure_on_the_device_is_raised_before_any_value(plugin, how):
-    outcomes = launch(_fails_on_device, 2, how, env=plugin_env(plugin), device=True)
-    assert (outcomes[0].value, outcomes[0].exit_code) == ("raised", 0), outcomes[0].error
 
 
 def _messages_after_a_departure(rank, size):

@@ -152,6 +152,7 @@ def test_ranks_that_disagree_say_who_asked_for_what(plugin):
         group = dist.new_group()
         with pytest.raises(DistBackendError, match=f"the ranks disagree.*{text}"):
             call(group, *arguments).cpu()
+            torch.npu.synchronize()  # nothing is read of an empty tensor
         dist.destroy_process_group(group)
         dist.all_reduce(total := ones(2))
         assert total.tolist() == [2, 2]

@@ -4,6 +4,7 @@
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 
@@ -24,14 +25,29 @@ struct Element {
   const char* name = nullptr;  // of the tensor's own dtype, where `dtype` does not tell it
 };
 
+const char* element_name(c10::ScalarType type) {
+  const auto dtype = find_dtype(type);
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals
+  return dtype ? name_of(*dtype).data() : c10::toString(type);
+}
+
 Element element_of(const at::Tensor& tensor) {
   const c10::ScalarType type = tensor.scalar_type();
   const bool is_complex = c10::isComplexType(type);
   const auto dtype = find_dtype(is_complex ? c10::toRealValueType(type) : type);
   if (dtype && !is_complex) return {*dtype, 1};
-  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals
-  const char* name = is_complex ? name_of(to_dtype(type)).data() : c10::toString(type);
+  const char* name = element_name(type);
   return dtype ? Element{*dtype, 2, name} : Element{ANYNPU_UINT8, tensor.itemsize(), name};
+}
+
+// torch.distributed gives a backend view_as_real() of a complex tensor. Only views that change the
+// dtype or conjugate have a view function.
+bool is_complex_in_disguise(const at::Tensor& tensor) {
+  const auto type = tensor.scalar_type();
+  if (type != at::kFloat && type != at::kDouble && type != at::kHalf) return false;
+  if (tensor.dim() == 0 || tensor.size(-1) != 2 || tensor.stride(-1) != 1) return false;
+  const auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
+  return view != nullptr && view->has_bw_view() && view->get_backward_view().has_view_fn();
 }
 
 void add_spans(Spans& spans, const at::Tensor& dense, const Side& side, Element element) {
@@ -65,9 +81,12 @@ class Runner {
                 const char* detail = nullptr) {
     const auto& inputs = step.send.tensors;
     const auto& outputs = step.recv.tensors;
-    const Element element = kind == ANYNPU_BARRIER
+    Element element = kind == ANYNPU_BARRIER
                                 ? Element{ANYNPU_UINT8, 1}
                                 : element_of(inputs.empty() ? outputs[0] : inputs[0]);
+    if (reduces(kind) && is_complex_in_disguise(inputs[0])) {
+      element.name = element_name(c10::toComplexType(inputs[0].scalar_type()));
+    }
     const bool in_place = kind == ANYNPU_ALL_REDUCE || kind == ANYNPU_REDUCE;
 
     c10::SmallVector<at::Tensor, 2> input_copies;
