@@ -124,9 +124,8 @@ void launch(anynpu_comm* comm, const Collective* collective, const anynpu_call* 
   if (!supports(comm, collective->kind, collective->dtype, collective->reduce, 0)) {
     fail(ANYNPU_UNSUPPORTED, "CNCL has no such collective");
   }
-  comm->communicator.use([&](cnclComm_t handle) {
-    enqueue(*comm, *collective, handle, launch->stream);
-  });
+  comm->communicator.use(
+      [&](cnclComm_t handle) { enqueue(*comm, *collective, handle, launch->stream); });
 }
 
 void transfer(anynpu_comm* comm, const Message* messages, size_t count, const anynpu_call* launch) {
@@ -175,8 +174,7 @@ std::vector<NewComm> join(Members members, int64_t timeout_ms) {
          members.id ? &members.id->id : nullptr);
     std::vector<NewComm> comms(handles.size());
     for (size_t i = 0; i < handles.size(); ++i) {
-      comms[i].reset(
-          new anynpu_comm{{handles[i], members.devices[i]}, members.ranks[i]});
+      comms[i].reset(new anynpu_comm{{handles[i], members.devices[i]}, members.ranks[i]});
     }
     return comms;
   });

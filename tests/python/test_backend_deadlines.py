@@ -1,7 +1,6 @@
 """What counts toward a timeout, and what ends a wait long before it."""
 
 import os
-import signal
 import subprocess
 import time
 from datetime import timedelta
@@ -70,7 +69,9 @@ def _all_are_stopped(rank, size):
     else:
         time.sleep(0.1)
         both = " ".join(map(str, pids))
-        scheduler = f"kill -STOP {both}; sleep 2.2; kill -CONT {pids[0]}; sleep 0.2; kill -CONT {both}"
+        scheduler = (
+            f"kill -STOP {both}; sleep 2.2; kill -CONT {pids[0]}; sleep 0.2; kill -CONT {both}"
+        )
         subprocess.run(scheduler, shell=True, check=True)
     dist.all_reduce(total)
     assert total.tolist() == [4] * 4
@@ -118,7 +119,10 @@ def test_packed_tensors_and_complex_numbers_are_compared_too(plugin):
         tensors[0].cpu()
 
     tensor = (torch.ones(4) if is_odd else torch.ones(2, dtype=torch.complex64)).npu()
-    for reduce in (lambda group: group.allreduce([tensor]).wait(), partial(dist.all_reduce, tensor)):
+    for reduce in (
+        lambda group: group.allreduce([tensor]).wait(),
+        partial(dist.all_reduce, tensor),
+    ):
         group = dist.new_group()
         with pytest.raises(dist.DistBackendError, match=r"complex64.*rank 2"):
             reduce(group=group)

@@ -12,12 +12,17 @@ using ::testing::HasSubstr;
 constexpr int kCode = 424242;
 
 // What stays behind when its own release fails.
-const std::map<std::string, std::string> kReleases{
-    {"aclrtFree", "device_memory"},        {"aclrtFreeHost", "pinned_memory"},
-    {"aclrtDestroyNotify", "notify"}, {"aclrtDestroyStream", "stream"},      {"aclrtDestroyEvent", "event"},
-    {"aclDestroyTensor", "aclTensor"},     {"aclDestroyScalar", "aclScalar"},
-    {"aclDestroyIntArray", "aclIntArray"}, {"HcclCommDestroy", "communicator"},
-    {"RemoveGraph", "GE graph"},           {"aclDestroyAclOpExecutor", "aclOpExecutor"}};
+const std::map<std::string, std::string> kReleases{{"aclrtFree", "device_memory"},
+                                                   {"aclrtFreeHost", "pinned_memory"},
+                                                   {"aclrtDestroyNotify", "notify"},
+                                                   {"aclrtDestroyStream", "stream"},
+                                                   {"aclrtDestroyEvent", "event"},
+                                                   {"aclDestroyTensor", "aclTensor"},
+                                                   {"aclDestroyScalar", "aclScalar"},
+                                                   {"aclDestroyIntArray", "aclIntArray"},
+                                                   {"HcclCommDestroy", "communicator"},
+                                                   {"RemoveGraph", "GE graph"},
+                                                   {"aclDestroyAclOpExecutor", "aclOpExecutor"}};
 
 // Returns the errors and warnings.
 std::string play(const std::function<void(Rig&)>& scenario) {
@@ -170,9 +175,8 @@ TEST(Injection, Collectives) {
       const std::vector<Span> sends{{in, 1}, {in + 1, 1}};
       const std::vector<Span> receives{{out, 1}, {out + 1, 1}};
       const std::vector<Span> uneven{{out, 1}, {out + 1, 2}};
-      for (const auto kind :
-           {ANYNPU_BARRIER, ANYNPU_BROADCAST, ANYNPU_ALL_REDUCE, ANYNPU_REDUCE, ANYNPU_ALL_GATHER,
-            ANYNPU_REDUCE_SCATTER, ANYNPU_ALL_TO_ALL}) {
+      for (const auto kind : {ANYNPU_BARRIER, ANYNPU_BROADCAST, ANYNPU_ALL_REDUCE, ANYNPU_REDUCE,
+                              ANYNPU_ALL_GATHER, ANYNPU_REDUCE_SCATTER, ANYNPU_ALL_TO_ALL}) {
         launch(kind, sends, receives);
       }
       launch(ANYNPU_ALL_GATHER, {uneven[rank]}, uneven, 1);

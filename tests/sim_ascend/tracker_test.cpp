@@ -14,7 +14,9 @@ namespace {
 // Rank 1 never comes.
 class MissingPeer : public testing::Test {
  protected:
-  MissingPeer() { set_log_sink([](anynpu_log_level, std::string_view) {}); }
+  MissingPeer() {
+    set_log_sink([](anynpu_log_level, std::string_view) {});
+  }
   ~MissingPeer() override {
     for (const auto& group : groups) group->abort("the test has ended");
     groups.clear();

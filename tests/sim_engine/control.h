@@ -11,7 +11,8 @@
 //   comm_timeout_ms   longest wait for a peer (300000)
 //   silent_peer_loss  1: a lost peer goes unnoticed until the timeout or an abort (0)
 //   queue_depth       tasks that a stream holds; queueing one more blocks the host (4096)
-//   enqueue_blocks    "first": the first collective of a kind, or message to a peer, blocks the host
+//   enqueue_blocks    "first": the first collective of a kind, or message to a peer, blocks the
+//   host
 //                     until the peers make theirs; "always": every one does (never)
 //   destroy_blocks    1: destroying an HCCL communicator whose work was aborted never returns (0)
 //   drop_nan          1: minimum and maximum ignore NaN where the vendor promises nothing (0)

@@ -65,8 +65,8 @@ class Stream {
   anynpu_stream* handle_ = nullptr;
 };
 
-// Whatever depends on communication that has failed throws that failure: a wait or query of a stream
-// or event that came after it, and a read of memory that it or later work was to write.
+// Whatever depends on communication that has failed throws that failure: a wait or query of a
+// stream or event that came after it, and a read of memory that it or later work was to write.
 class Event {
  public:
   Event(const Plugin& plugin, int device, bool timing = false);

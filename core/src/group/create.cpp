@@ -189,7 +189,8 @@ std::vector<std::shared_ptr<Group>> Group::create_all(const Plugin& plugin,
     const auto comms = create_comms(plugin, devices, timeout);
     std::vector<std::span<uint8_t>> tables;
     for (int rank = 0; rank < size; ++rank) {
-      auto made = std::make_shared<DeviceEngine>(plugin, devices[rank], comms[rank], engines[rank], /*is_one_process=*/true);
+      auto made = std::make_shared<DeviceEngine>(plugin, devices[rank], comms[rank], engines[rank],
+                                                 /*is_one_process=*/true);
       tables.push_back(made->capabilities());
       std::ranges::transform(tables[0], tables[rank], tables[0].begin(), std::bit_and());
       engines[rank] = std::move(made);

@@ -36,7 +36,8 @@ Error to_error(const std::exception_ptr& error) {
   }
 }
 
-void check_fits(anynpu_dtype dtype, size_t bytes, const Message& receive, int sender, int receiver) {
+void check_fits(anynpu_dtype dtype, size_t bytes, const Message& receive, int sender,
+                int receiver) {
   const bool is_too_small = bytes > receive.buffer.count * size_of(receive.dtype);
   if (!is_too_small && dtype == receive.dtype) return;
   fail(ANYNPU_MISMATCH,

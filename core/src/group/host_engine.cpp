@@ -38,7 +38,8 @@ Route HostEngine::run(const Op& op, const Context& context) {
   Op bound = op;
   bound.comm = comm_;
   // The host plugin's answer is the same on all ranks.
-  if (!is_native(bound, context)) return fused_.run(op, agree_on_fused(op, *this, context), context);
+  if (!is_native(bound, context))
+    return fused_.run(op, agree_on_fused(op, *this, context), context);
   Workspace workspace(context);
   const anynpu_call call = workspace.call();
   plugin_.check(plugin_.ops.launch(&bound, &call));

@@ -113,8 +113,8 @@ std::string describe(const Signature& signature, const Place& place) {
   if (call.family == Family::kFused) {
     const auto kind = static_cast<anynpu_op_kind>(call.kind);
     const bool gathers = kind == ANYNPU_OP_ALL_GATHER_MATMUL;
-    return std::format("{}({}, M={}, {}={}{}{}{})", name_of(kind), name_of(call.dtype), call.sizes[0],
-                       gathers ? 'K' : 'N', call.sizes[1], gathers ? "" : ", ",
+    return std::format("{}({}, M={}, {}={}{}{}{})", name_of(kind), name_of(call.dtype),
+                       call.sizes[0], gathers ? 'K' : 'N', call.sizes[1], gathers ? "" : ", ",
                        gathers ? "" : name_of(call.reduce),
                        call.chunks != 0 ? std::format(", chunks={}", call.chunks) : "");
   }

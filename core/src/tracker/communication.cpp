@@ -171,8 +171,9 @@ void WorkTracker::check_progress(Lock& lock, Timeline& timeline) {
     return;
   }
   if (now - *work.runnable_since >= work.timeout) {
-    anynpu::fail(ANYNPU_TIMEOUT, "{} timed out after {} ms on the device: a rank is late or stopped",
-                 work.name, work.timeout.count());
+    anynpu::fail(ANYNPU_TIMEOUT,
+                 "{} timed out after {} ms on the device: a rank is late or stopped", work.name,
+                 work.timeout.count());
   }
   const uint64_t succeeded = timeline.succeeded;
   const auto check_peers = timeline.hooks.check_peers;
@@ -307,7 +308,8 @@ void WorkTracker::start_afresh() {
   };
   for (auto& [stream, state] : streams_) {
     const Timeline* failed = state.after.failed();
-    if (failed != nullptr && is_known(*failed) && state.blocked_by.empty()) state.after.drop_failed();
+    if (failed != nullptr && is_known(*failed) && state.blocked_by.empty())
+      state.after.drop_failed();
   }
   if (device_failure_ && is_known(*device_failure_)) device_failure_.reset();
 }

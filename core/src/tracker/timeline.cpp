@@ -5,7 +5,9 @@
 namespace anynpu {
 namespace {
 
-bool has_succeeded(const Dependencies::Item& item) { return item.count <= item.timeline->succeeded; }
+bool has_succeeded(const Dependencies::Item& item) {
+  return item.count <= item.timeline->succeeded;
+}
 bool has_failed(const Dependencies::Item& item) {
   return item.timeline->failure && !has_succeeded(item);
 }

@@ -117,7 +117,8 @@ class WorkTracker {
   // A stream's work from one new dependency up to the next.
   struct Segment {
     Dependencies after;
-    PooledEvent reached;  // the stream has done what comes before; null if the plugin can't drop work
+    PooledEvent
+        reached;  // the stream has done what comes before; null if the plugin can't drop work
     std::vector<AddressRange> writes;
     bool writes_host_memory = false;
   };

@@ -115,16 +115,16 @@ void run_fused(const Op& op, const anynpu_call& call) {
   const Tensor& y = op.outputs[0];
   const char* group = op.comm->name.c_str();
   op.comm->check_not_aborted();
-    if (op.kind == ANYNPU_OP_MATMUL_ALL_REDUCE) {
-      run_operator(ACLNN(MatmulAllReduce), call, x, w, nullptr, group, kSum, kCommTurn, kStreamMode,
-                   y);
-    } else if (op.kind == ANYNPU_OP_MATMUL_REDUCE_SCATTER) {
-      run_operator(ACLNN(MatmulReduceScatter), call, x, w, nullptr, group, kSum, kCommTurn,
-                   kStreamMode, y);
-    } else {
-      run_operator(ACLNN(AllGatherMatmul), call, x, w, nullptr, group, kGatherFirstOperand,
-                   kCommTurn, kStreamMode, y, op.outputs[1]);
-    }
+  if (op.kind == ANYNPU_OP_MATMUL_ALL_REDUCE) {
+    run_operator(ACLNN(MatmulAllReduce), call, x, w, nullptr, group, kSum, kCommTurn, kStreamMode,
+                 y);
+  } else if (op.kind == ANYNPU_OP_MATMUL_REDUCE_SCATTER) {
+    run_operator(ACLNN(MatmulReduceScatter), call, x, w, nullptr, group, kSum, kCommTurn,
+                 kStreamMode, y);
+  } else {
+    run_operator(ACLNN(AllGatherMatmul), call, x, w, nullptr, group, kGatherFirstOperand, kCommTurn,
+                 kStreamMode, y, op.outputs[1]);
+  }
   if (const Tensor* bias = bias_of(op)) {
     combine(ANYNPU_SUM, y, *bias, y, call);
   }

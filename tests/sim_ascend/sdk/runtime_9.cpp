@@ -61,7 +61,8 @@ int aclrtWaitAndResetNotify(void* handle, void* stream_handle, uint32_t timeout)
     const auto stream = current_stream(stream_handle);
     stream->queue.wait_for_room();
     stream->enqueue(
-        [notify = notifies().get(handle), aborts = stream->aborts, before = stream->aborts->load()] {
+        [notify = notifies().get(handle), aborts = stream->aborts,
+         before = stream->aborts->load()] {
           std::optional<Mark> record;
           while (*aborts == before && !(record && notify->is_set.exchange(false))) {
             if (!record) record = notify->take_record();

@@ -40,7 +40,8 @@ enum OwnChannel : int {
 // As ProcessGroupGloo counts them.
 int interface_count() {
   const char* names = std::getenv("GLOO_SOCKET_IFNAME");
-  return names == nullptr ? 1 : 1 + static_cast<int>(std::ranges::count(std::string_view(names), ','));
+  return names == nullptr ? 1
+                          : 1 + static_cast<int>(std::ranges::count(std::string_view(names), ','));
 }
 
 class GlooRequest final : public Transport::Request {

@@ -64,9 +64,7 @@ WorkPtr Lane::submit(Label label, Request&& request, bool is_async) {
 }
 
 void Lane::run(const Op& op, Milliseconds timeout) {
-  guarded([&] {
-    run_blocking([&] { group().run(op, context_for_call(device_, timeout)); });
-  });
+  guarded([&] { run_blocking([&] { group().run(op, context_for_call(device_, timeout)); }); });
 }
 
 bool Lane::offer(uint64_t key, Milliseconds timeout) {

@@ -81,9 +81,8 @@ class Runner {
                 const char* detail = nullptr) {
     const auto& inputs = step.send.tensors;
     const auto& outputs = step.recv.tensors;
-    Element element = kind == ANYNPU_BARRIER
-                                ? Element{ANYNPU_UINT8, 1}
-                                : element_of(inputs.empty() ? outputs[0] : inputs[0]);
+    Element element = kind == ANYNPU_BARRIER ? Element{ANYNPU_UINT8, 1}
+                                             : element_of(inputs.empty() ? outputs[0] : inputs[0]);
     if (reduces(kind) && is_complex_in_disguise(inputs[0])) {
       element.name = element_name(c10::toComplexType(inputs[0].scalar_type()));
     }

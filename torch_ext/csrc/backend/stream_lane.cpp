@@ -23,7 +23,8 @@ class StreamLane final : public Lane {
       const WorkQueue::Turn turn(collectives());
       before_blocking_call();
       const QueueMark all = group().mark();
-      poll_until(kNever, [&] { return group().has_reached(all) && is_idle(context_for(device())); });
+      poll_until(kNever,
+                 [&] { return group().has_reached(all) && is_idle(context_for(device())); });
     });
     free_finished_orphans();
   }
@@ -77,7 +78,8 @@ class StreamLane final : public Lane {
     if (!Lane::drain()) return false;
     const QueueMark all = group->mark();
     return poll_until(Clock::now() + kLinger, [&] { return group->has_reached(all); }) &&
-           poll_until(Clock::now() + message_timeout(), [&] { return !group->has_buffered_sends(); });
+           poll_until(Clock::now() + message_timeout(),
+                      [&] { return !group->has_buffered_sends(); });
   }
   void after_leaving() override {
     latest_end_.reset();

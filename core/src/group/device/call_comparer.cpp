@@ -30,7 +30,10 @@ Context without_deadline() { return {.plugin = &host_plugin(), .timeout = kLonge
 
 CallComparer::CallComparer(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health,
                            std::shared_ptr<Timeline> timeline)
-    : plugin_(plugin), device_(device), health_(std::move(health)), timeline_(std::move(timeline)) {}
+    : plugin_(plugin),
+      device_(device),
+      health_(std::move(health)),
+      timeline_(std::move(timeline)) {}
 
 CallComparer::~CallComparer() {
   Lock lock(mutex_);
@@ -52,7 +55,8 @@ uint64_t CallComparer::submit(Call call) {
 
 template <typename Reached>
 void CallComparer::wait(Lock& lock, const Context& context, const Reached& reached) {
-  while (!answered_.wait_for(lock, kPollInterval, [&] { return reached() || health_->is_broken(); })) {
+  while (
+      !answered_.wait_for(lock, kPollInterval, [&] { return reached() || health_->is_broken(); })) {
     lock.unlock();
     check_interrupt(context);
     lock.lock();
@@ -122,9 +126,11 @@ const CallComparer::Call* CallComparer::take_sums(const Slots& own, const Slots&
 void CallComparer::explain(const Call& call) const {
   Engine& host = health_->host();
   host.agree(call.signature, without_deadline());
-  const Collective collective{.kind = static_cast<anynpu_collective_kind>(call.signature.common.kind),
-                              .dtype = call.signature.common.dtype};
-  fail_lengths(collective, host.all_gather<int64_t>(call.lengths, without_deadline()), host.place());
+  const Collective collective{
+      .kind = static_cast<anynpu_collective_kind>(call.signature.common.kind),
+      .dtype = call.signature.common.dtype};
+  fail_lengths(collective, host.all_gather<int64_t>(call.lengths, without_deadline()),
+               host.place());
 }
 
 void CallComparer::work() {

@@ -133,8 +133,8 @@ Route CallLauncher::launch_call(const Op& op, const Context& context) {
     track_call(context);
     if (comparer_.is_unanimous(context)) return launch_natively(op, context);
   }
-  const Route route = fused_.run(
-      op, {.on_host = plugin_.has(ANYNPU_HOST_MEMORY), .chunks = op.chunks}, context);
+  const Route route =
+      fused_.run(op, {.on_host = plugin_.has(ANYNPU_HOST_MEMORY), .chunks = op.chunks}, context);
   track_call(context);
   return route;
 }

@@ -3,7 +3,6 @@
 #include <bit>
 #include <boost/container_hash/hash.hpp>
 
-
 namespace anynpu::group {
 namespace {
 
@@ -48,8 +47,8 @@ using Owned = std::conditional_t<std::is_same_v<Call, Op>, OwnedOp, OwnedCollect
 
 size_t bytes_of(const Signature& signature) {
   const auto& call = signature.common;
-  const int64_t count = signature.sent + signature.received +
-                        (call.sizes[0] * std::max<int64_t>(call.sizes[1], 1));
+  const int64_t count =
+      signature.sent + signature.received + (call.sizes[0] * std::max<int64_t>(call.sizes[1], 1));
   return count * size_of(call.dtype);
 }
 

@@ -191,10 +191,13 @@ void DeviceMessages::send(const PendingPtr& pending) {
 
   pending->buffered_bytes = header.bytes() + kBytesOfBookkeeping;
   const bool has_room = (counts_->buffered_bytes += pending->buffered_bytes) <= kMostBufferedBytes;
-  post_on_host(
-      pending,
-      {1, peer, payload_tag(header.number), ANYNPU_UINT8, {pending->payload.data(), header.bytes()}},
-      &DeviceMessages::finish);
+  post_on_host(pending,
+               {1,
+                peer,
+                payload_tag(header.number),
+                ANYNPU_UINT8,
+                {pending->payload.data(), header.bytes()}},
+               &DeviceMessages::finish);
   if (has_room) pending->end(nullptr);
 }
 
@@ -239,14 +242,16 @@ void DeviceMessages::finish(const PendingPtr& pending) { pending->end(nullptr); 
 
 void DeviceMessages::hand_to_channel(const PendingPtr& pending) {
   const int peer = pending->message.peer;
-  PairChannel& channel = channels_.try_emplace(peer, plugin_, device_, health_, peer, is_one_process_).first->second;
+  PairChannel& channel =
+      channels_.try_emplace(peer, plugin_, device_, health_, peer, is_one_process_).first->second;
   pending->is_large = true;
   ++counts_->large_messages;
   channel.add({pending->message, pending->header.number, pending->timeout,
                [pending](const std::exception_ptr& error) { pending->end(error); }});
 }
 
-void DeviceMessages::copy_and_wait(void* to, const void* from, size_t bytes, anynpu_copy_kind kind) {
+void DeviceMessages::copy_and_wait(void* to, const void* from, size_t bytes,
+                                   anynpu_copy_kind kind) {
   if (bytes == 0) return;
   if (!copy_stream_) copy_stream_.emplace(plugin_, device_, true);
   copy_bytes(copy_stream_->context(), to, from, bytes, kind);

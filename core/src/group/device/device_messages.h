@@ -19,7 +19,8 @@ class DeviceMessages {
   // The most that the host engines send without a receive.
   static constexpr size_t kLargestSmallMessage = 128 << 10;
 
-  DeviceMessages(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health, bool is_one_process);
+  DeviceMessages(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health,
+                 bool is_one_process);
   DeviceMessages(const DeviceMessages&) = delete;
   DeviceMessages& operator=(const DeviceMessages&) = delete;
   ~DeviceMessages();

@@ -81,12 +81,12 @@ void LaunchThread::defer(std::string_view name, Job job, const Context& context,
   const Plugin& plugin = shared_->plugin;
   WorkTracker& tracker = WorkTracker::of(context);
   const auto timeline = communicator_.gated();
-  const uint64_t count = tracker.queue(
-      timeline, {.name = name, .waits_for_other_stream = true}, context,
-      [&](WorkTracker::Launch& launch) {
-        declare_memory(launch);
-        plugin.check(plugin.runtime.gate_wait(shared_->gate, context.stream));
-      });
+  const uint64_t count =
+      tracker.queue(timeline, {.name = name, .waits_for_other_stream = true}, context,
+                    [&](WorkTracker::Launch& launch) {
+                      declare_memory(launch);
+                      plugin.check(plugin.runtime.gate_wait(shared_->gate, context.stream));
+                    });
   ++shared_->unfinished;
   worker_.post([shared = shared_, health = health_, &plugin, &tracker, timeline, count, own, ready,
                 job = std::move(job)] {

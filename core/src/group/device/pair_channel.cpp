@@ -75,8 +75,13 @@ struct Accepted {
 
 class PairChannel::State {
  public:
-  State(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health, int peer, bool is_one_process)
-      : plugin(plugin), device(device), health(std::move(health)), peer(peer), is_one_process_(is_one_process) {}
+  State(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health, int peer,
+        bool is_one_process)
+      : plugin(plugin),
+        device(device),
+        health(std::move(health)),
+        peer(peer),
+        is_one_process_(is_one_process) {}
 
   [[nodiscard]] bool leads() const { return health->host().rank() < peer; }
 
@@ -150,7 +155,8 @@ class PairChannel::State {
   void take_all(std::vector<PairMessage>& batch) {
     const std::lock_guard lock(mutex);
     for (auto* messages : {&sends, &receives}) {
-      for (auto& [number, message] : std::exchange(*messages, {})) batch.push_back(std::move(message));
+      for (auto& [number, message] : std::exchange(*messages, {}))
+        batch.push_back(std::move(message));
     }
   }
 

@@ -21,7 +21,8 @@ struct PairMessage {
 // The lower rank leads: it chooses the order, and tells the other. Thread-safe.
 class PairChannel {
  public:
-  PairChannel(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health, int peer, bool is_one_process);
+  PairChannel(const Plugin& plugin, int device, std::shared_ptr<GroupHealth> health, int peer,
+              bool is_one_process);
 
   // For a send, before its header goes out; for a receive, once it has matched.
   void add(PairMessage message);

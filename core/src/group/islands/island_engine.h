@@ -5,9 +5,9 @@
 #include <memory>
 
 #include "group/fused.h"
+#include "group/host_engine.h"
 #include "group/islands/mail.h"
 #include "group/islands/meeting.h"
-#include "group/host_engine.h"
 
 namespace anynpu::group {
 
