@@ -157,11 +157,18 @@ TEST(Collectives, DisagreementRaisesOnAllRanks) {
     const std::string more = std::to_string(count + 1);
     const auto longer = [](Collective&, Span* send, Span* recv) { ++send->count, ++recv->count; };
     expect_disagreement(ANYNPU_ALL_REDUCE, count, longer,
-                        {"ranks 0, 1 asked for all_reduce SUM of int32[" + n + "]",
-                         "rank 2 asked for all_reduce SUM of int32[" + more + "]"});
-    for (int kind = ANYNPU_BROADCAST; kind <= ANYNPU_ALL_TO_ALL; ++kind) {
-      expect_disagreement(static_cast<anynpu_collective_kind>(kind), count, longer,
-                          {"rank 2 asked for", more});
+                        {"ranks 0, 1 asked for all_reduce(int32[" + n + "], SUM)",
+                         "rank 2 asked for all_reduce(int32[" + more + "], SUM)"});
+    for (const auto kind : {ANYNPU_BROADCAST, ANYNPU_REDUCE}) {
+      expect_disagreement(kind, count, longer, {"rank 2 asked for", more});
+    }
+    for (const auto kind : {ANYNPU_ALL_GATHER, ANYNPU_REDUCE_SCATTER}) {
+      expect_disagreement(kind, count, longer,
+                          {"rank 2 asked for", std::to_string((3 * count) + 1)});
+    }
+    for (const auto kind : {ANYNPU_GATHER, ANYNPU_SCATTER, ANYNPU_ALL_TO_ALL}) {
+      expect_disagreement(kind, count, longer,
+                          {"rank 2", "int32[" + n + "]", "int32[" + more + "]"});
     }
     expect_disagreement(ANYNPU_ALL_REDUCE, count,
                         [](Collective& c, Span*, Span*) { c.dtype = ANYNPU_FLOAT32; },
@@ -173,17 +180,27 @@ TEST(Collectives, DisagreementRaisesOnAllRanks) {
     expect_disagreement(ANYNPU_BROADCAST, count,
                         [](Collective& c, Span*, Span*) { c.kind = ANYNPU_BARRIER; },
                         {"broadcast", "rank 2 asked for barrier"});
-    expect_disagreement(ANYNPU_ALL_TO_ALL, count,
-                        [](Collective&, Span*, Span* recv) { ++recv[1].count; },
-                        {std::format("into parts [{0}, {1}, {0}]", n, more)});
+    expect_disagreement(
+        ANYNPU_ALL_TO_ALL, count, [](Collective&, Span*, Span* recv) { ++recv[1].count; },
+        {std::format("rank 1 sends int32[{}] to rank 2, which expects int32[{}]", n, more)});
+  }
+}
+
+TEST(Collectives, SplitsOfOneTotalAreCompared) {
+  const auto shift = [](Collective& c, Span* send, Span* recv) {
+    Span* parts = c.kind == ANYNPU_ALL_GATHER ? recv : send;
+    ++parts[0].count, --parts[1].count;
+  };
+  for (const auto kind : {ANYNPU_ALL_GATHER, ANYNPU_REDUCE_SCATTER}) {
+    expect_disagreement(kind, 5, shift, {"[5, 5, 5]; rank 2 asked", "parts of [6, 4, 5]"});
   }
 }
 
 TEST(Collectives, DetailsAreCompared) {
   expect_disagreement(ANYNPU_ALL_REDUCE, 5,
                       [](Collective& c, Span*, Span*) { c.detail = "sizes [2, 3]"; },
-                      {"ranks 0, 1 asked for all_reduce SUM of int32[5];",
-                       "rank 2 asked for all_reduce SUM of int32[5] (sizes [2, 3])"});
+                      {"ranks 0, 1 asked for all_reduce(int32[5], SUM);",
+                       "rank 2 asked for all_reduce(int32[5], SUM, sizes [2, 3])"});
   run_ranks(2, [](Rank& self) {
     std::string detail(5000, 'x');
     int32_t value = 1;
@@ -233,7 +250,7 @@ TEST(Exchanges, SlotsSurviveUntilEveryRankHasReleasedThem) {
   run_ranks(3, [](Rank& self) {
     std::mt19937 random(self.rank);
     for (int64_t lag = 0; lag < Exchange::kDepth; ++lag) {
-      Exchange exchange(self.comm, {.describe = [] { return "tiles"; }}, self.call);
+      Exchange exchange(self.comm, Signature(), self.call);
       constexpr int64_t kTiles = 21;
       for (int64_t step = 0; step < kTiles + lag; ++step) {
         if (random() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(300));
@@ -256,9 +273,9 @@ TEST(Exchanges, SlotsSurviveUntilEveryRankHasReleasedThem) {
 TEST(Exchanges, AnAbandonedOneFailsThePeers) {
   run_ranks(2, [](Rank& self) {
     if (self.rank == 0) {
-      EXPECT_TRUE(fails(self.barrier(), ANYNPU_PEER_FAILED, {"rank 1 failed during tiles"}));
+      EXPECT_TRUE(fails(self.barrier(), ANYNPU_PEER_FAILED, {"rank 1 failed during barrier()"}));
     } else {
-      const Exchange exchange(self.comm, {.describe = [] { return "tiles"; }}, self.call);
+      const Exchange exchange(self.comm, Signature(), self.call);
     }
   });
 }

@@ -77,34 +77,34 @@ Result work(Rank& self, size_t count, int round = 0) {
   return sending;
 }
 
-std::vector<int32_t> islands_of(Meeting& meeting, int rank) {
-  const anynpu_comm_config config = meeting.config(rank);
+std::vector<int32_t> islands_of(FileStore& store, int rank) {
+  const anynpu_comm_config config = store.config(rank);
   std::vector<int32_t> islands(config.size, -1);
   EXPECT_TRUE(succeeds(result_of(comm_table().partition(&config, islands.data()))));
   return islands;
 }
 
 TEST(Rendezvous, ThreadsOfOneProcessMeet) {
-  Meeting meeting(3);
+  FileStore store(3);
   on_threads(3, [&](int rank) {
-    EXPECT_THAT(islands_of(meeting, rank), ElementsAre(0, 0, 0));
-    Rank self = meeting.join(rank);
+    EXPECT_THAT(islands_of(store, rank), ElementsAre(0, 0, 0));
+    Rank self = store.join(rank);
     EXPECT_TRUE(succeeds(work(self, kLong)));
   });
 }
 
 TEST(Rendezvous, AThreadThatLeavesDoesNotMakeOthersLookDead) {
-  Meeting meeting(3);
+  FileStore store(3);
   on_threads(3, [&](int rank) {
-    Rank self = meeting.join(rank);
+    Rank self = store.join(rank);
     if (rank == 0) {
       self.destroy();
-      return meeting.set("left");
+      return store.set("left");
     }
-    meeting.get("left");
+    store.get("left");
     EXPECT_TRUE(succeeds(result_of(comm_table().async_error(self.comm))));
-    meeting.set("checked " + std::to_string(rank));
-    meeting.get("checked " + std::to_string(3 - rank));
+    store.set("checked " + std::to_string(rank));
+    store.get("checked " + std::to_string(3 - rank));
   });
 }
 
@@ -112,32 +112,32 @@ TEST(Rendezvous, HostIdSeparatesIslands) {
   thread_local const char* host_id = nullptr;
   const anynpu_host host{.option = [](const anynpu_host*, const char*) { return host_id; }};
   support::host = &host;
-  Meeting meeting(5);
+  FileStore store(5);
   on_threads(5, [&](int rank) {
     host_id = std::array<const char*, 5>{"a", "a b", nullptr, "a b", "a"}.at(rank);
-    EXPECT_THAT(islands_of(meeting, rank), ElementsAre(0, 1, 2, 1, 0));
+    EXPECT_THAT(islands_of(store, rank), ElementsAre(0, 1, 2, 1, 0));
   });
   support::host = nullptr;
 }
 
 TEST(Rendezvous, NamesTheRanksThatNeverCome) {
-  Meeting meeting(3);
-  const anynpu_comm_config config = meeting.config(0, 20);
+  FileStore store(3);
+  const anynpu_comm_config config = store.config(0, 20);
   anynpu_comm* comm = nullptr;
   EXPECT_TRUE(fails(result_of(comm_table().create(&config, &comm)), ANYNPU_TIMEOUT,
                     {"ranks 11, 12 to join"}));
-  const anynpu_comm_config late = meeting.config(1);
+  const anynpu_comm_config late = store.config(1);
   EXPECT_TRUE(fails(result_of(comm_table().create(&late, &comm)), ANYNPU_PEER_FAILED, {"rank 10"}));
 }
 
 TEST(Processes, TwoJobsRunSideBySideOnOneCore) {
-  std::array<Meeting, 2> meetings{Meeting(4), Meeting(4)};
+  std::array<FileStore, 2> stores{FileStore(4), FileStore(4)};
   const int cpu = sched_getcpu();
   fork_ranks(8, [&](int index) {
     cpu_set_t one{};
     CPU_SET(cpu, &one);
     ASSERT_EQ(sched_setaffinity(0, sizeof(one), &one), 0);
-    Rank self = meetings.at(index / 4).join(index % 4);
+    Rank self = stores.at(index / 4).join(index % 4);
     for (int round = 0; round < 30; ++round) {
       ASSERT_TRUE(succeeds(work(self, round % 10 == 0 ? kLong : 5, round + (index / 4))));
     }
@@ -152,7 +152,7 @@ void filter_system_calls(std::vector<sock_filter> filter) {
 }
 
 TEST(Processes, WorkWhereOneMayNotReadTheOthers) {
-  Meeting meeting(2);
+  FileStore store(2);
   fork_ranks(2, [&](int rank) {
     if (rank == 1) {
       filter_system_calls({
@@ -162,13 +162,13 @@ TEST(Processes, WorkWhereOneMayNotReadTheOthers) {
           BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
       });
     }
-    Rank self = meeting.join(rank);
+    Rank self = store.join(rank);
     EXPECT_TRUE(succeeds(work(self, kLong)));
   });
 }
 
 TEST(Processes, ADeathIsNoticedWhereLocksCannotBeQueried) {
-  Meeting meeting(2);
+  FileStore store(2);
   std::vector<Child> children = fork_ranks(2, [&](int rank) {
     filter_system_calls({
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
@@ -179,76 +179,76 @@ TEST(Processes, ADeathIsNoticedWhereLocksCannotBeQueried) {
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EINVAL),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     });
-    Rank self = meeting.join(rank);
-    if (rank == 1) meeting.get("never");
+    Rank self = store.join(rank);
+    if (rank == 1) store.get("never");
     EXPECT_TRUE(succeeds(result_of(comm_table().async_error(self.comm))));
-    meeting.set("both live");
+    store.set("both live");
     EXPECT_TRUE(fails(self.barrier(), ANYNPU_PEER_FAILED, {"rank 11 has exited or was killed"}));
   });
-  meeting.get("both live");
+  store.get("both live");
   children[1].kill();
 }
 
 TEST(Processes, AnotherUserOrNetworkIsAnotherIsland) {
   if (geteuid() != 0) GTEST_SKIP() << "needs root";
-  Meeting meeting(4);
+  FileStore store(4);
   fork_ranks(4, [&](int rank) {
     ASSERT_TRUE(rank != 1 || setuid(65534) == 0);
     // Containers often forbid this even to root.
-    if (rank == 2) meeting.set("island", unshare(CLONE_NEWNET) == 0 ? "2" : "0");
-    EXPECT_THAT(islands_of(meeting, rank), ElementsAre(0, 1, std::stoi(meeting.get("island")), 0));
+    if (rank == 2) store.set("island", unshare(CLONE_NEWNET) == 0 ? "2" : "0");
+    EXPECT_THAT(islands_of(store, rank), ElementsAre(0, 1, std::stoi(store.get("island")), 0));
   });
 }
 
 TEST(Processes, AnotherUserCannotJoin) {
   if (geteuid() != 0) GTEST_SKIP() << "needs root";
-  Meeting meeting(2);
+  FileStore store(2);
   const std::vector<Child> children = fork_ranks(3, [&](int index) {
     if (index == 2) {
       ASSERT_EQ(setuid(65534), 0);
-      const anynpu_comm_config config = meeting.config(1);
+      const anynpu_comm_config config = store.config(1);
       anynpu_comm* comm = nullptr;
       EXPECT_TRUE(fails(result_of(comm_table().create(&config, &comm)), ANYNPU_PEER_FAILED,
                         {"another user"}));
-      return meeting.set("refused");
+      return store.set("refused");
     }
-    if (index == 1) meeting.get("refused");
-    EXPECT_TRUE(succeeds(meeting.join(index).barrier()));
+    if (index == 1) store.get("refused");
+    EXPECT_TRUE(succeeds(store.join(index).barrier()));
   });
 }
 
 TEST(Processes, AZombieWithALivingChildIsNamed) {
-  Meeting meeting(4);
+  FileStore store(4);
   std::vector<Child> children = fork_ranks(4, [&](int rank) {
-    Rank self = meeting.join(rank);
+    Rank self = store.join(rank);
     Values values(1);
     if (rank == 3) {
-      if (fork() != 0) meeting.set("forked");
-      meeting.get("over");
+      if (fork() != 0) store.set("forked");
+      store.get("over");
       _exit(0);
     }
-    if (rank == 0) meeting.get("over");  // late, which must not hide the dead one
+    if (rank == 0) store.get("over");  // late, which must not hide the dead one
     const Result result = rank == 2 ? self.wait(self.irecv(3, values)) : self.barrier();
     EXPECT_TRUE(fails(result, ANYNPU_PEER_FAILED, {"rank 13 has exited or was killed"}));
-    meeting.set("raised " + std::to_string(rank));
+    store.set("raised " + std::to_string(rank));
   });
-  meeting.get("forked");
+  store.get("forked");
   children[3].kill();
-  meeting.get("raised 1");
-  meeting.get("raised 2");
-  meeting.set("over");
-  meeting.get("raised 0");
+  store.get("raised 1");
+  store.get("raised 2");
+  store.set("over");
+  store.get("raised 0");
 }
 
 TEST(Processes, DataOutlivesASenderThatExits) {
-  Meeting meeting(2);
+  FileStore store(2);
   Child sender([&] {
-    Rank self = meeting.join(1);
+    Rank self = store.join(1);
     Values values{42};
     EXPECT_TRUE(succeeds(self.wait(self.isend(0, values))));
     _exit(HasFailure() ? 1 : 0);
   });
-  Rank self = meeting.join(0);
+  Rank self = store.join(0);
   {
     const Child reaped(std::move(sender));
   }
@@ -260,10 +260,10 @@ TEST(Processes, DataOutlivesASenderThatExits) {
 
 TEST(Processes, OnlyAnUnsuccessfulExitIsAnErrorByItself) {
   for (const int code : {0, 1}) {
-    Meeting meeting(2);
+    FileStore store(2);
     std::fflush(stdout);
     const pid_t child = fork();
-    Rank self = meeting.join(child == 0 ? 1 : 0);
+    Rank self = store.join(child == 0 ? 1 : 0);
     if (child == 0) std::exit(code);
     waitpid(child, nullptr, 0);
     EXPECT_EQ(comm_table().async_error(self.comm), code == 0 ? ANYNPU_OK : ANYNPU_PEER_FAILED);
@@ -272,12 +272,12 @@ TEST(Processes, OnlyAnUnsuccessfulExitIsAnErrorByItself) {
 }
 
 TEST(Processes, AStoppedRankIsNamedAndWaitingForItUsesNoCpu) {
-  Meeting meeting(2);
+  FileStore store(2);
   Child stopped([&] {
-    const Rank self = meeting.join(1);
-    meeting.get("never");
+    const Rank self = store.join(1);
+    store.get("never");
   });
-  Rank self = meeting.join(0);
+  Rank self = store.join(0);
   stopped.stop();
   Values values(1);
   self.irecv(1, values);
@@ -289,9 +289,9 @@ TEST(Processes, AStoppedRankIsNamedAndWaitingForItUsesNoCpu) {
 }
 
 TEST(Processes, ForkedChildrenDoNoHarm) {
-  Meeting meeting(2);
+  FileStore store(2);
   fork_ranks(2, [&](int rank) {
-    Rank self = meeting.join(rank);
+    Rank self = store.join(rank);
     ASSERT_TRUE(succeeds(work(self, 1)));
     {
       const Child worker([&] {
@@ -316,11 +316,11 @@ TEST(Processes, NothingIsLeftBehind) {
     return std::tuple(entries("/proc/self/fd"), entries("/proc/self/task"),
                       maps.find("memfd:anynpu") != std::string::npos);
   };
-  Meeting meeting(2);
+  FileStore store(2);
   fork_ranks(2, [&](int rank) {
     const auto before = holdings();
-    islands_of(meeting, rank);
-    Rank self = meeting.join(rank);
+    islands_of(store, rank);
+    Rank self = store.join(rank);
     EXPECT_TRUE(succeeds(work(self, kLong)));
     EXPECT_TRUE(std::get<2>(holdings()));
     self.destroy();
@@ -335,18 +335,18 @@ TEST(Processes, ARankIsKilledAtARandomMoment) {
   const int seed = GTEST_FLAG_GET(shuffle) ? testing::UnitTest::GetInstance()->random_seed() : 0;
   std::mt19937 random(seed);
   for (int trial = 0; trial < 20 && !HasFailure(); ++trial) {
-    Meeting meeting(4);
+    FileStore store(4);
     const int victim = static_cast<int>(random() % 4);
     std::vector<Child> children = fork_ranks(4, [&](int rank) {
-      Rank self = meeting.join(rank);
-      if (rank == victim) meeting.set("joined");
+      Rank self = store.join(rank);
+      if (rank == victim) store.set("joined");
       Result result;
       for (int round = 0; result.status == ANYNPU_OK && !HasFailure(); ++round) {
         result = work(self, random() % (round % 3 == 0 ? kLong : 100), round);
       }
       EXPECT_TRUE(fails(result, ANYNPU_PEER_FAILED, {"rank 1" + std::to_string(victim)}));
     });
-    meeting.get("joined");
+    store.get("joined");
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 20'000));
     children[victim].kill();
   }

@@ -84,22 +84,22 @@ void run_ranks(int size, const std::function<void(Rank&)>& body) {
   });
 }
 
-Meeting::Meeting(int size) : labels_(size) {
+FileStore::FileStore(int size) : labels_(size) {
   std::string pattern = std::filesystem::temp_directory_path() / "anynpu-test-XXXXXX";
   folder_ = mkdtemp(pattern.data());
   std::filesystem::permissions(folder_, std::filesystem::perms::all);
   std::iota(labels_.begin(), labels_.end(), 10);
 }
 
-Meeting::~Meeting() { std::filesystem::remove_all(folder_); }
+FileStore::~FileStore() { std::filesystem::remove_all(folder_); }
 
-void Meeting::set(const std::string& key, std::string_view value) const {
+void FileStore::set(const std::string& key, std::string_view value) const {
   const auto path = folder_ / std::to_string(std::hash<std::string>()(key));
   std::ofstream(path.string() + ".new") << value;
   std::filesystem::rename(path.string() + ".new", path);
 }
 
-std::string Meeting::get(const std::string& key) const {
+std::string FileStore::get(const std::string& key) const {
   const auto path = folder_ / std::to_string(std::hash<std::string>()(key));
   for (int64_t waited = 0; waited < kPatienceMs && !std::filesystem::exists(path); ++waited) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -109,14 +109,14 @@ std::string Meeting::get(const std::string& key) const {
   return value;
 }
 
-anynpu_comm_config Meeting::config(int rank, int64_t timeout_ms) {
+anynpu_comm_config FileStore::config(int rank, int64_t timeout_ms) {
   const auto set = [](void* user, const char* key, const void* value, size_t bytes) {
-    static_cast<Meeting*>(user)->set(key, {static_cast<const char*>(value), bytes});
+    static_cast<FileStore*>(user)->set(key, {static_cast<const char*>(value), bytes});
     return ANYNPU_OK;
   };
   const auto get = [](void* user, const char* key, const void** value, size_t* bytes) {
     thread_local std::string found;
-    found = static_cast<Meeting*>(user)->get(key);
+    found = static_cast<FileStore*>(user)->get(key);
     *value = found.data();
     *bytes = found.size();
     return ANYNPU_OK;
@@ -124,7 +124,7 @@ anynpu_comm_config Meeting::config(int rank, int64_t timeout_ms) {
   return {rank, static_cast<int32_t>(labels_.size()), labels_.data(), timeout_ms, {this, set, get}};
 }
 
-Rank Meeting::join(int rank) {
+Rank FileStore::join(int rank) {
   const anynpu_comm_config settings = config(rank);
   anynpu_comm* comm = nullptr;
   EXPECT_TRUE(succeeds(result_of(comm_table().create(&settings, &comm))));

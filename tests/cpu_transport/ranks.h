@@ -73,12 +73,12 @@ void run_ranks(int size, const std::function<void(Rank&)>& body);
 
 // A rendezvous store in a temporary folder, for threads and processes alike. Rank r has the
 // label 10 + r.
-class Meeting {
+class FileStore {
  public:
-  explicit Meeting(int size);
-  ~Meeting();
-  Meeting(const Meeting&) = delete;
-  Meeting& operator=(const Meeting&) = delete;
+  explicit FileStore(int size);
+  ~FileStore();
+  FileStore(const FileStore&) = delete;
+  FileStore& operator=(const FileStore&) = delete;
 
   anynpu_comm_config config(int rank, int64_t timeout_ms = kPatienceMs);
   Rank join(int rank);

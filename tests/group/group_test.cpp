@@ -383,7 +383,7 @@ TEST(IslandFailures, MismatchesSayWhoAskedForWhat) {
       "small");
 }
 
-// Rank 3's speaker, rank 2, is not in the call either, so nobody waits for rank 3 directly.
+// Rank 3's leader, rank 2, is not in the call either, so nobody waits for rank 3 directly.
 void expect_loss_of_last_rank(const std::function<void(Job&, Rank&)>& go, const std::string& text) {
   Job job(kTwoAndTwo);
   job.run([&](Rank& rank) {
@@ -440,7 +440,7 @@ TEST(IslandFailures, AnInterruptEndsTheWaitAndTellsThePeers) {
   job.run([&](Rank& rank) {
     rank.context.interrupted = [] { return true; };
     if (rank.index == 0) error_of(ANYNPU_INTERRUPTED, [&] { rank.barrier(); });
-    job.meet();
+    job.wait_for_all();
     std::vector<int32_t> data(1);
     if (rank.index == 0) return;
     EXPECT_THAT(error_of(ANYNPU_PEER_FAILED, [&] { rank.wait(rank.post(false, 0, 0, data)); }),

@@ -79,7 +79,7 @@ class Job {
 
   [[nodiscard]] int size() const { return static_cast<int>(hosts_.size()); }
   // Outside the group.
-  void meet() { together_.arrive_and_wait(); }
+  void wait_for_all() { together_.arrive_and_wait(); }
 
   // No group is destroyed until all ranks have returned, unless `body` does so.
   void run(const std::function<void(Rank&)>& body) {
@@ -96,13 +96,13 @@ class Job {
         const Stream stream(plugin, 0);
         const DeviceGuard guard(plugin, 0);
         Rank rank{options.rank, Group::create(plugin, options), stream.context()};
-        meet();
+        wait_for_all();
         try {
           body(rank);
         } catch (const std::exception& error) {
           ADD_FAILURE() << "rank " << rank.index << ": " << error.what();
         }
-        meet();
+        wait_for_all();
       });
     }
   }

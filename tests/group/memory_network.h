@@ -57,11 +57,11 @@ class MemoryNetwork {
  private:
   struct Rank {
     uint64_t mark = 0;
-    std::optional<std::string> farewell;
+    std::optional<Transport::Notice> notice;
     bool is_closed = false;
   };
 
-  struct Pending final : Transport::Request {
+  struct Pending final : Transport::Operation {
     Pending(MemoryNetwork& owner, bool sends, std::array<int, 3> route, std::span<std::byte> buffer)
         : network(owner), is_send(sends), path(route), data(buffer) {}
     ~Pending() override {
@@ -114,11 +114,12 @@ class MemoryNetwork {
    public:
     End(MemoryNetwork& network, int rank) : network_(network), rank_(rank) {}
 
-    std::unique_ptr<Request> send(int peer, int channel, std::span<const std::byte> data) override {
+    std::unique_ptr<Operation> send(int peer, int channel,
+                                    std::span<const std::byte> data) override {
       return network_.start(true, {rank_, peer, channel},
                             {const_cast<std::byte*>(data.data()), data.size()});
     }
-    std::unique_ptr<Request> receive(int peer, int channel, std::span<std::byte> data) override {
+    std::unique_ptr<Operation> receive(int peer, int channel, std::span<std::byte> data) override {
       return network_.start(false, {peer, rank_, channel}, data);
     }
     void set_mark(uint64_t mark) override {
@@ -134,14 +135,15 @@ class MemoryNetwork {
       }
       return marks;
     }
-    void say_farewell(std::string_view words) override {
+    void send_notice(std::string_view text) override {
       const std::lock_guard lock(network_.mutex_);
-      if (!network_.ranks_[rank_].is_closed) network_.ranks_[rank_].farewell = words;
+      Rank& own = network_.ranks_[rank_];
+      if (!own.is_closed) own.notice = {std::string(text), own.mark};
     }
-    std::optional<std::string> farewell_of(int peer) override {
+    std::optional<Notice> notice_of(int peer) override {
       const std::lock_guard lock(network_.mutex_);
       const Rank& theirs = network_.ranks_[peer];
-      return theirs.is_closed ? theirs.farewell.value_or("") : theirs.farewell;
+      return theirs.is_closed && peer != rank_ ? theirs.notice.value_or(Notice()) : theirs.notice;
     }
     void close(Milliseconds /*linger*/) override { network_.cut_off(rank_); }
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import PLUGIN_CONFIGS, launch, run_ranks
+from ranks import BUILD, PLUGIN_CONFIGS, launch, run_ranks
 
 # The promise is 2 s; the rest is for a machine that is busy with other work.
 PROMPTLY = 10
@@ -403,8 +403,11 @@ def connections():
     established = "01"
     rows = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:]]
     sockets = {f"socket:[{row[9]}]" for row in rows if row[3] == established}
-    own = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return sum(os.readlink(link) in sockets for link in own)
+    count = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+            count += os.readlink(link) in sockets
+    return count
 
 
 def break_a_group(rank, size):
@@ -425,3 +428,71 @@ def break_a_group(rank, size):
 def test_a_broken_group_closes_the_connections_of_every_interface(hosts):
     environments = [{**env, "GLOO_SOCKET_IFNAME": "lo,lo"} for env in hosts("ab")]
     run_ranks(break_a_group, 2, env=environments)
+
+
+def share_connections(rank, size):
+    def check_both(group):
+        for device in ("cpu", "npu"):
+            dist.all_reduce(one := torch.ones(1, device=device), group=group)
+            assert one.item() == size
+
+    before = connections()
+    check_both(group := dist.new_group())
+    assert connections() == before + 1
+    dist.barrier()
+
+    # Closing the device's side must not cut off what the CPU's side has yet to do.
+    work = dist.all_reduce(values := torch.ones(2**22), group=group, async_op=True)
+    if rank == 1:
+        dist.destroy_process_group(group)
+    work.wait()
+    assert values.eq(size).all()
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="rank 1 has left the group"):
+            dist.all_reduce(values, group=group)
+
+    for first, second in (("cpu", "npu"), ("npu", "cpu")):
+        check_both(group := dist.new_group())
+        dist.barrier()
+        with pytest.raises(RuntimeError, match="disagree"):
+            dist.all_reduce(values := torch.ones(1 + rank, device=first), group=group)
+            values.cpu()
+        deadline = time.monotonic() + PROMPTLY
+        while connections() != before:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        with pytest.raises(RuntimeError, match="disagree"):
+            check = torch.ones(1, device=second)
+            dist.all_reduce(check, group=group)
+            check.cpu()
+    check_both(None)
+
+
+def devices_on_hosts(plugins, tmp_path):
+    environments = []
+    for rank, plugin in enumerate(plugins):
+        config = PLUGIN_CONFIGS[plugin].read_text().replace("../", f"{BUILD}/")
+        path = tmp_path / f"{rank}.yaml"
+        path.write_text(f"{config}  cpu: {{options: {{host_id: host{rank}}}}}\n")
+        environments.append({"ANYNPU_CONFIG": path, "GLOO_SOCKET_IFNAME": "lo"})
+    return environments
+
+
+@pytest.mark.parametrize("other", ["ascend", "cambricon"])
+def test_cpu_and_device_tensors_share_connections_and_failures(other, tmp_path):
+    run_ranks(share_connections, 2, env=devices_on_hosts(["ascend", other], tmp_path), device=True)
+
+
+def die_during_device_work(rank, size):
+    dist.all_reduce(one := torch.ones(1, device="npu"))
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    for call in (lambda: dist.all_reduce(one), dist.barrier, dist.new_group):
+        with pytest.raises(RuntimeError, match="rank 1 has exited"):
+            call()
+
+
+def test_a_death_seen_on_the_device_side_is_known_on_the_cpu_side(tmp_path):
+    environments = devices_on_hosts(["ascend", "cambricon"], tmp_path)
+    survivor, _ = launch(die_during_device_work, 2, env=environments, device=True)
+    assert not survivor.error and survivor.exit_code == 0, survivor.error

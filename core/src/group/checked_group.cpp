@@ -157,7 +157,7 @@ void CheckedGroup::abort(const std::string& reason) noexcept {
 }
 
 void CheckedGroup::time_out(const Message& message, Milliseconds waited) noexcept {
-  const Error error = message_timeout(message, waited, engine_->place());
+  const Error error = message_timeout(message, waited.count(), engine_->place());
   break_group(std::make_exception_ptr(error), error.what());
 }
 

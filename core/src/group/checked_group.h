@@ -9,6 +9,7 @@
 
 #include "anynpu/group.h"
 #include "group/engine.h"
+#include "group/history.h"
 
 namespace anynpu::group {
 

@@ -74,10 +74,10 @@ Built build_on_host(const Place& place, const GroupOptions& options) {
   if (!options.connect) {
     fail(ANYNPU_UNSUPPORTED, "the ranks are on several hosts, but the group has no transport");
   }
-  Layout layout(place.rank, islands);
-  Place at_home{.rank = layout.seat_of(place.rank)};
-  for (const int mate : layout.mates()) at_home.labels.push_back(place.labels[mate]);
-  auto local = engine_for(at_home, std::format("host/{}/comm/", islands[place.rank]));
+  IslandLayout layout(place.rank, islands);
+  Place on_island{.rank = layout.local_rank_of(place.rank)};
+  for (const int member : layout.local_members()) on_island.labels.push_back(place.labels[member]);
+  auto local = engine_for(on_island, std::format("host/{}/comm/", islands[place.rank]));
   return {
       std::make_shared<IslandEngine>(place, std::move(layout), std::move(local), options.connect()),
       islands};

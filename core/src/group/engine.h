@@ -11,8 +11,8 @@
 
 #include "anynpu/group.h"
 #include "anynpu/process.h"
+#include "anynpu/signature.h"
 #include "group/parts.h"
-#include "group/signature.h"
 
 namespace anynpu::group {
 
@@ -26,11 +26,6 @@ void check_interrupt(const Context& context);
 
 // Any exception as an Error.
 Error to_error(const std::exception_ptr& error);
-
-// Throws ANYNPU_MISMATCH unless what was sent fits the receive. The ranks are given by label.
-void check_fits(anynpu_dtype dtype, size_t bytes, const Message& receive, int sender, int receiver);
-
-Error message_timeout(const Message& message, Milliseconds waited, const Place& place);
 
 // What a composition needs of its group.
 class CollectiveRunner {

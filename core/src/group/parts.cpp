@@ -2,38 +2,6 @@
 
 namespace anynpu::group {
 
-const Span* part_for(const Collective& c, int rank, int peer) {
-  switch (c.kind) {
-    case ANYNPU_BROADCAST:
-      return rank == c.root ? c.recv : nullptr;
-    case ANYNPU_ALL_GATHER:
-      return c.send;
-    case ANYNPU_GATHER:
-      return peer == c.root ? c.send : nullptr;
-    case ANYNPU_SCATTER:
-      return rank == c.root ? &c.send[peer] : nullptr;
-    case ANYNPU_ALL_TO_ALL:
-      return &c.send[peer];
-    default:
-      return nullptr;
-  }
-}
-
-const Span* part_from(const Collective& c, int rank, int peer) {
-  switch (c.kind) {
-    case ANYNPU_BROADCAST:
-    case ANYNPU_SCATTER:
-      return peer == c.root ? c.recv : nullptr;
-    case ANYNPU_GATHER:
-      return rank == c.root ? &c.recv[peer] : nullptr;
-    case ANYNPU_ALL_GATHER:
-    case ANYNPU_ALL_TO_ALL:
-      return &c.recv[peer];
-    default:
-      return nullptr;
-  }
-}
-
 std::vector<Span> back_to_back(std::span<const Span> parts, anynpu_dtype dtype, void* data) {
   std::vector<Span> packed;
   packed.reserve(parts.size());

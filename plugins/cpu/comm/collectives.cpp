@@ -5,11 +5,12 @@
 #include <cstring>
 
 #include "plugins/cpu/comm/communicator.h"
-#include "plugins/cpu/comm/routes.h"
 #include "plugins/cpu/simd/reduce.h"
 
 namespace anynpu::cpu {
 namespace {
+
+using Bytes = std::span<std::byte>;
 
 // What a rank writes in one step: small enough to stay in cache until it is read.
 constexpr size_t kStepBytes = size_t{256} << 10;
@@ -24,29 +25,39 @@ void copy(Bytes to, const void* from) {
   if (!to.empty() && to.data() != from) std::memcpy(to.data(), from, to.size());
 }
 
-void stage(std::byte* cell, Bytes from) { copy({cell, from.size()}, from.data()); }
+void write_cell(std::byte* cell, Bytes from) { copy({cell, from.size()}, from.data()); }
 
-class Run {
+class CollectiveRun {
  public:
-  Run(anynpu_comm* comm, const Collective& collective, const anynpu_call& call)
+  CollectiveRun(anynpu_comm* comm, const Collective& collective, const anynpu_call& call)
       : collective_(collective),
-        routes_(collective, *comm->peers),
         me_(rank_of(comm)),
         ranks_(size_of(comm)),
-        exchange_(comm, routes_.request(), call) {}
+        exchange_(comm, collective, call) {}
 
   void execute() {
     const bool whole = collective_.kind == ANYNPU_ALL_REDUCE || collective_.kind == ANYNPU_REDUCE;
-    if (whole && ranks_ > 2 && routes_.to(collective_.root).size() >= kSharedReductionBytes) {
+    if (whole && ranks_ > 2 && input_for(collective_.root).size() >= kSharedReductionBytes) {
       reduce_in_shares();
     } else {
-      deliver();
+      send_directly();
     }
     exchange_.finish();
   }
 
  private:
-  // The size of each of a step's cells, if it has that many.
+  // Empty where nothing flows.
+  [[nodiscard]] Bytes bytes_in(const Span* part) const {
+    return part != nullptr ? bytes_of(*part, collective_.dtype) : Bytes();
+  }
+  [[nodiscard]] Bytes input_for(int rank) const {
+    return bytes_in(part_for(collective_, me_, rank));
+  }
+  [[nodiscard]] Bytes output_from(int rank) const {
+    return bytes_in(part_from(collective_, me_, rank));
+  }
+
+  // A step's slot is cut into cells, one for each part that it carries.
   static size_t cell_bytes(int cells) {
     const size_t worthwhile = std::max(kStepBytes, cells * (size_t{16} << 10));
     return std::min(worthwhile, Exchange::kSlotBytes) / cells / 64 * 64;
@@ -75,18 +86,18 @@ class Run {
            mine.size() / anynpu::size_of(collective_.dtype));
   }
 
-  // Each part goes straight to its receiver, which copies or folds it. Staging runs one step ahead
+  // Each part goes straight to its receiver, which copies or folds it. Writing runs one step ahead
   // of reading, so that ranks rarely wait for each other.
-  void deliver() {
-    const bool deals = routes_.deals();
-    const size_t cell = cell_bytes(deals ? std::max(ranks_ - 1, 1) : 1);
-    const auto offset = [&](int sender) { return deals ? cell_index(sender, me_) * cell : 0; };
+  void send_directly() {
+    const bool sends_each = pattern_of(collective_.kind).sends_each;
+    const size_t cell = cell_bytes(sends_each ? std::max(ranks_ - 1, 1) : 1);
+    const auto offset = [&](int sender) { return sends_each ? cell_index(sender, me_) * cell : 0; };
     const auto send = [&](size_t at) {
       std::byte* slot = exchange_.acquire();
       for (int i = 1; i < ranks_; ++i) {
-        const Bytes part = piece(routes_.to((me_ + i) % ranks_), at, cell);
-        stage(deals ? slot + ((i - 1) * cell) : slot, part);
-        if (!deals && !part.empty()) break;
+        const Bytes part = piece(input_for((me_ + i) % ranks_), at, cell);
+        write_cell(sends_each ? slot + ((i - 1) * cell) : slot, part);
+        if (!sends_each && !part.empty()) break;
       }
       exchange_.publish();
     };
@@ -97,14 +108,14 @@ class Run {
       const size_t at = step * cell;
       if (step > 0) exchange_.release(step - 1);
       if (step + 1 < steps) send(at + cell);
-      const Bytes mine = piece(routes_.to(me_), at, cell);
+      const Bytes mine = piece(input_for(me_), at, cell);
       if (reduces(collective_.kind)) {
-        fold(step, mine, offset, piece(routes_.from(me_), at, cell).data());
+        fold(step, mine, offset, piece(output_from(me_), at, cell).data());
         continue;
       }
       for (int i = 0; i < ranks_; ++i) {
         const int rank = (me_ + i) % ranks_;
-        const Bytes to = piece(routes_.from(rank), at, cell);
+        const Bytes to = piece(output_from(rank), at, cell);
         if (to.empty()) continue;
         copy(to, rank == me_ ? mine.data() : exchange_.read(rank, step) + offset(rank));
       }
@@ -114,8 +125,8 @@ class Run {
   // Each round, every rank folds one share of the data. Step s carries the inputs of round s and,
   // in its last cell, the result of round s - 1.
   void reduce_in_shares() {
-    const Bytes input = routes_.to(collective_.root);
-    const Bytes output = routes_.from(me_);
+    const Bytes input = input_for(collective_.root);
+    const Bytes output = output_from(me_);
     const size_t cell =
         std::min<size_t>(cell_bytes(ranks_), round_up(ceil_div(input.size(), ranks_), 256));
     const size_t result_at = (ranks_ - 1) * cell;
@@ -135,14 +146,14 @@ class Run {
     for (int64_t step = 0; step <= rounds; ++step) {
       std::byte* slot = exchange_.acquire();
       for (int i = 1; i < ranks_; ++i) {
-        stage(slot + ((i - 1) * cell), share(input, step, (me_ + i) % ranks_));
+        write_cell(slot + ((i - 1) * cell), share(input, step, (me_ + i) % ranks_));
       }
       if (step > 0) {
         // Vector stores would first fetch the slot's lines from their last reader; memcpy need not.
         const Bytes result = share(output, step - 1, me_);
         fold(step - 1, share(input, step - 1, me_), offset,
              result.empty() ? slot + result_at : result.data());
-        stage(slot + result_at, result);
+        write_cell(slot + result_at, result);
       }
       exchange_.publish();
       if (step > 1) collect(step - 2);
@@ -152,7 +163,6 @@ class Run {
   }
 
   const Collective& collective_;
-  Routes routes_;
   int me_;
   int ranks_;
   Exchange exchange_;
@@ -173,7 +183,11 @@ void run_collective(anynpu_comm* comm, const Collective& collective, const anynp
     fail(ANYNPU_UNSUPPORTED, "the cpu plugin has no {} {} of {}", name_of(collective.kind),
          name_of(collective.reduce), name_of(collective.dtype));
   }
-  Run(comm, collective, call).execute();
+  if (collective.root < 0 || collective.root >= size_of(comm)) {
+    fail(ANYNPU_INVALID_ARGUMENT, "root is {}; expected 0 to {}", collective.root,
+         size_of(comm) - 1);
+  }
+  CollectiveRun(comm, collective, call).execute();
 }
 
 }  // namespace anynpu::cpu

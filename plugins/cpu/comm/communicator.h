@@ -6,24 +6,24 @@
 #include <vector>
 
 #include "anynpu/plugin.h"
-#include "plugins/cpu/comm/mailbox.h"
+#include "plugins/cpu/comm/message_driver.h"
 #include "plugins/cpu/comm/peers.h"
 
 struct anynpu_comm {
   explicit anynpu_comm(std::shared_ptr<anynpu::cpu::Peers> attached)
       : peers(std::move(attached)),
-        mailbox(std::make_shared<anynpu::cpu::Mailbox>(peers)),
+        messages(std::make_shared<anynpu::cpu::MessageDriver>(peers)),
         slots(peers->size()),
         factors(peers->size()) {}
   ~anynpu_comm() {
     peers->leave();
-    mailbox->close();
+    messages->close();
   }
   anynpu_comm(const anynpu_comm&) = delete;
   anynpu_comm& operator=(const anynpu_comm&) = delete;
 
   std::shared_ptr<anynpu::cpu::Peers> peers;
-  std::shared_ptr<anynpu::cpu::Mailbox> mailbox;
+  std::shared_ptr<anynpu::cpu::MessageDriver> messages;
 
   // Carried from one Exchange to the next.
   uint64_t next_step = 0;

@@ -1,50 +1,48 @@
 #include "plugins/cpu/comm/exchange.h"
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "anynpu/types.h"
 #include "plugins/cpu/comm/communicator.h"
-#include "plugins/cpu/comm/digest.h"
 
 namespace anynpu::cpu {
-
-Request request_for(const anynpu_op& op, uint64_t layout) {
-  const bool gathers = op.kind == ANYNPU_OP_ALL_GATHER_MATMUL;
-  const Tensor& x = op.inputs[0];
-  const int64_t width = gathers ? x.shape[1] : op.inputs[1].shape[1];
-  return {
-      .digest = digest_of(-1, op.kind, x.dtype, op.reduce, op.chunks, x.shape[0], width, layout),
-      .describe = [&op] {
-        std::string text(name_of(op.kind));
-        if (op.kind != ANYNPU_OP_ALL_GATHER_MATMUL) {
-          text += std::format(" {}", name_of(op.reduce));
-        }
-        text += std::format(" of {} @ {}", describe(op.inputs[0]), describe(op.inputs[1]));
-        return op.chunks == 0 ? text : std::format("{} in {} chunks", text, op.chunks);
-      }};
-}
 
 int rank_of(const anynpu_comm* comm) { return comm->peers->rank(); }
 int size_of(const anynpu_comm* comm) { return comm->peers->size(); }
 
-Exchange::Exchange(anynpu_comm* comm, Request request, const anynpu_call& call)
+Exchange::Exchange(anynpu_comm* comm, const Signature& signature, const anynpu_call& call)
     : comm_(*comm),
       peers_(*comm->peers),
-      request_(std::move(request)),
+      signature_(signature),
       call_(call),
       first_(comm->next_step) {
   peers_.check();
   peers_.note_cpu();
 }
 
-Exchange::~Exchange() {
-  if (finished_ || peers_.broken()) return;
-  peers_.break_with({ANYNPU_ABORTED, std::format("{} failed during {}", peers_.name(peers_.rank()),
-                                                 request_.describe())});
+Exchange::Exchange(anynpu_comm* comm, const Collective& collective, const anynpu_call& call)
+    : Exchange(comm, signature_of(collective, comm->peers->place()), call) {
+  collective_ = &collective;
+  for (int rank = 0; rank < peers_.size(); ++rank) {
+    const Span* part = part_for(collective, peers_.rank(), rank);
+    if (part != nullptr) longest_ = std::max(longest_, bytes_of(*part, collective.dtype).size());
+  }
 }
 
-Slot& Exchange::slot(int rank, int64_t step) const {
+Exchange::Exchange(const Op& op, const anynpu_call& call)
+    : Exchange(op.comm, signature_of(op), call) {
+  signature_.common.chunks = op.chunks;
+}
+
+Exchange::~Exchange() {
+  if (finished_ || peers_.broken()) return;
+  peers_.break_with(
+      {ANYNPU_ABORTED, std::format("{} failed during {}", peers_.own_name(), describe_call())});
+}
+
+ExchangeSlot& Exchange::slot(int rank, int64_t step) const {
   return peers_.member(rank).slots[(first_ + step) % kDepth];
 }
 
@@ -52,12 +50,14 @@ bool Exchange::has_published(int rank, int64_t step) const {
   return slot(rank, step).published.load() > first_ + step;
 }
 
+std::string Exchange::describe_call() const { return describe(signature_, peers_.place()); }
+
 void Exchange::give_up(const Error& cause) {
   const Error first = peers_.break_with(cause);
-  fail(first.status(), "{} failed: {}", request_.describe(), first.what());
+  fail(first.status(), "{} failed: {}", describe_call(), first.what());
 }
 
-// Any rank that is gone without having finished this exchange, awaited or not, dooms it.
+// Any rank that is gone without having finished this exchange, awaited or not, fails it.
 std::optional<Error> Exchange::find_departure(bool probe) const {
   std::optional<Error> found;
   for (int rank = 0; rank < peers_.size(); ++rank) {
@@ -70,22 +70,22 @@ std::optional<Error> Exchange::find_departure(bool probe) const {
 }
 
 template <typename Arrived>
-void Exchange::wait_for(int rank, Bell Member::* bell, const Arrived& arrived) {
+void Exchange::wait_for(int rank, SharedCondition Member::* condition, const Arrived& arrived) {
   const auto ready = [&] { return arrived(rank); };
   if (ready() || peers_.spin(rank, ready)) return;
 
   const auto deadline = deadline_after(call_.timeout_ms);
-  auto audit = std::min(deadline, Clock::now() + kPollInterval);
+  auto next_probe = std::min(deadline, Clock::now() + kPollInterval);
   const auto woken = [&] { return ready() || peers_.broken() || find_departure(false); };
   while (true) {
-    (peers_.member(rank).*bell).sleep_unless(woken, audit - Clock::now());
+    (peers_.member(rank).*condition).sleep_unless(woken, next_probe - Clock::now());
     const auto now = Clock::now();
-    const auto departure = find_departure(now >= audit);
+    const auto departure = find_departure(now >= next_probe);
     // Asked second, because a peer may publish and then go.
     if (ready()) break;
     if (peers_.broken()) give_up(peers_.failure());
     if (departure) give_up(find_departure(true).value_or(*departure));
-    if (now < audit) continue;
+    if (now < next_probe) continue;
     if (call_.interrupted != nullptr && call_.interrupted(call_.user) != 0) {
       give_up(peers_.interruption());
     }
@@ -94,9 +94,9 @@ void Exchange::wait_for(int rank, Bell Member::* bell, const Arrived& arrived) {
       for (int peer = 0; peer < peers_.size(); ++peer) {
         if (peer == rank || !arrived(peer)) late.push_back(peer);
       }
-      give_up(peers_.timeout(call_.timeout_ms, peers_.name(late)));
+      give_up(timeout_error(call_.timeout_ms, name_ranks(late, peers_.place()), peers_.place()));
     }
-    audit = std::min(deadline, now + kPollInterval);
+    next_probe = std::min(deadline, now + kPollInterval);
   }
   peers_.note_cpu();
 }
@@ -108,7 +108,7 @@ std::byte* Exchange::acquire() {
   if (step >= comm_.free_below + kDepth) {
     uint64_t lowest = step;
     for (int rank = 0; rank < peers_.size(); ++rank) {
-      wait_for(rank, &Member::released_bell,
+      wait_for(rank, &Member::on_release,
                [&](int peer) { return peers_.member(peer).released.load() + kDepth > step; });
       lowest = std::min(lowest, peers_.member(rank).released.load());
     }
@@ -118,15 +118,15 @@ std::byte* Exchange::acquire() {
 }
 
 void Exchange::publish() {
-  Slot& mine = slot(peers_.rank(), published_);
+  ExchangeSlot& mine = slot(peers_.rank(), published_);
   if (published_ == 0) {
-    mine.digest = request_.digest;
-    mine.balance = request_.balance;
-    mine.longest = request_.longest;
-    mine.factor = request_.factor;
+    mine.digest = digest_ = signature_.common.digest();
+    mine.balance = signature_.balance;
+    mine.longest = longest_;
+    mine.factor = collective_ != nullptr ? collective_->factor : 1;
   }
   mine.published.store(first_ + ++published_);
-  peers_.self().published_bell.ring();
+  peers_.self().on_publish.notify_all();
 }
 
 void Exchange::agree() {
@@ -134,9 +134,9 @@ void Exchange::agree() {
   bool same = true;
   uint64_t balance = 0;
   for (int rank = 0; rank < peers_.size(); ++rank) {
-    wait_for(rank, &Member::published_bell, [&](int peer) { return has_published(peer, 0); });
-    const Slot& theirs = slot(rank, 0);
-    same = same && theirs.digest == request_.digest;
+    wait_for(rank, &Member::on_publish, [&](int peer) { return has_published(peer, 0); });
+    const ExchangeSlot& theirs = slot(rank, 0);
+    same = same && theirs.digest == digest_;
     balance += theirs.balance;
     longest_ = std::max(longest_, theirs.longest);
     comm_.factors[rank] = theirs.factor;
@@ -147,33 +147,38 @@ void Exchange::agree() {
   comm_.free_below = std::max(comm_.free_below, first_);
 }
 
-// All ranks have seen the same requests and come here, where each spells out its own.
+// All ranks have seen the same digests and come here. Nobody will read the data of step 0, so each
+// rank replaces its own with its signature and its parts' lengths.
 void Exchange::report_disagreement() {
-  write_text(peers_.self().request, request_.describe());
-  peers_.self().stated.store(true);
-  peers_.self().published_bell.ring();
+  std::byte* mine = slot(peers_.rank(), 0).data.data();
+  std::vector<int64_t> lengths(2 * peers_.place().labels.size());
+  if (collective_ != nullptr) lengths = lengths_of(*collective_, peers_.place());
+  std::memcpy(mine, &signature_, sizeof(Signature));
+  std::ranges::copy(std::as_bytes(std::span(lengths)), mine + sizeof(Signature));
+  peers_.self().has_signature.store(true);
+  peers_.self().on_publish.notify_all();
 
-  using Faction = std::pair<std::string, std::vector<int>>;
-  std::vector<Faction> factions;
+  std::vector<Signature> signatures(peers_.size());
+  std::vector<int64_t> all_lengths(lengths.size() * peers_.size());
   for (int rank = 0; rank < peers_.size(); ++rank) {
-    wait_for(rank, &Member::published_bell,
-             [&](int peer) { return peers_.member(peer).stated.load(); });
-    const std::string text = peers_.member(rank).request.data();
-    auto faction = std::ranges::find(factions, text, &Faction::first);
-    if (faction == factions.end()) faction = factions.insert(faction, {text, {}});
-    faction->second.push_back(rank);
+    wait_for(rank, &Member::on_publish,
+             [&](int peer) { return peers_.member(peer).has_signature.load(); });
+    const std::byte* theirs = slot(rank, 0).data.data();
+    std::memcpy(&signatures[rank], theirs, sizeof(Signature));
+    std::memcpy(&all_lengths[rank * lengths.size()], theirs + sizeof(Signature),
+                std::span(lengths).size_bytes());
   }
-  std::string report = "the ranks disagree";
-  for (const char* separator = ":"; const auto& [text, ranks] : factions) {
-    report +=
-        std::format("{} {} asked for {}", std::exchange(separator, ";"), peers_.name(ranks), text);
+  try {
+    check_same_call(signatures, peers_.place());
+    fail_lengths(*collective_, all_lengths, peers_.place());
+  } catch (const Error& error) {
+    throw peers_.break_with(error);
   }
-  throw peers_.break_with({ANYNPU_MISMATCH, report});
 }
 
 const std::byte* Exchange::read(int rank, int64_t step) {
   agree();
-  wait_for(rank, &Member::published_bell, [&](int peer) { return has_published(peer, step); });
+  wait_for(rank, &Member::on_publish, [&](int peer) { return has_published(peer, step); });
   return slot(rank, step).data.data();
 }
 
@@ -185,7 +190,7 @@ std::span<const void* const> Exchange::read_all(int64_t step) {
 void Exchange::release(int64_t step) {
   agree();
   peers_.self().released.store(first_ + step + 1);
-  peers_.self().released_bell.ring();
+  peers_.self().on_release.notify_all();
 }
 
 void Exchange::finish() {
@@ -204,12 +209,12 @@ void Exchange::finish() {
 bool Exchange::offer(uint64_t key) {
   peers_.self().offer_key.store(key, std::memory_order_relaxed);
   peers_.self().offered.store(first_ + 1);
-  peers_.self().published_bell.ring();
+  peers_.self().on_publish.notify_all();
 
   const auto has_offered = [&](int peer) { return peers_.member(peer).offered.load() > first_; };
   bool unanimous = true;
   for (int rank = 0; rank < peers_.size() && unanimous; ++rank) {
-    wait_for(rank, &Member::published_bell,
+    wait_for(rank, &Member::on_publish,
              [&](int peer) { return has_offered(peer) || has_published(peer, 0); });
     unanimous = has_offered(rank) && peers_.member(rank).offer_key.load() == key;
   }

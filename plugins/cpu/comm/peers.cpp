@@ -1,17 +1,12 @@
 #include "plugins/cpu/comm/peers.h"
 
 #include <bit>
-#include <ranges>
 
 namespace anynpu::cpu {
 
-void write_text(SharedText& to, std::string_view text) {
-  *std::format_to_n(to.data(), to.size() - 1, "{}", text).out = '\0';
-}
-
-Peers::Peers(std::shared_ptr<Segment> segment, int rank, std::vector<int32_t> labels)
-    : segment_(std::move(segment)), rank_(rank), labels_(std::move(labels)) {
-  segment_->hold(rank_);
+Peers::Peers(std::shared_ptr<Segment> segment, Place place)
+    : segment_(std::move(segment)), place_(std::move(place)) {
+  segment_->hold(rank());
   auto& allowed = self().allowed_cpus;
   if (sched_getaffinity(0, sizeof(allowed), reinterpret_cast<cpu_set_t*>(allowed.data())) != 0) {
     allowed.fill(~uint64_t{0});  // more CPUs than the mask has bits
@@ -29,7 +24,7 @@ void Peers::count_cpus() {
     for (int rank = 0; rank < size(); ++rank) any |= member(rank).allowed_cpus[word];
     cpus += std::popcount(any);
   }
-  crowded_ = size() > cpus;
+  shares_cores_ = size() > cpus;
 }
 
 int Peers::note_cpu() const {
@@ -38,11 +33,6 @@ int Peers::note_cpu() const {
     self().cpu.store(cpu, std::memory_order_relaxed);
   }
   return cpu;
-}
-
-std::string Peers::name(std::span<const int> ranks) const {
-  return std::format("rank{} {}", ranks.size() == 1 ? "" : "s",
-                     join(ranks | std::views::transform([&](int rank) { return label(rank); })));
 }
 
 void Peers::check() const {
@@ -54,15 +44,15 @@ void Peers::announce(Presence presence) const {
   Presence present = Presence::kPresent;
   if (!self().presence.compare_exchange_strong(present, presence)) return;
   for (int rank = 0; rank < size(); ++rank) {
-    member(rank).published_bell.ring();
-    member(rank).released_bell.ring();
-    notify_mailbox(rank);
+    member(rank).on_publish.notify_all();
+    member(rank).on_release.notify_all();
+    wake_message_driver(rank);
   }
 }
 
 void Peers::leave() {
   announce(Presence::kLeft);
-  break_with({ANYNPU_ABORTED, std::format("{} has destroyed the group", name(rank_))});
+  break_with({ANYNPU_ABORTED, std::format("{} has destroyed the group", own_name())});
 }
 
 Error Peers::break_with(const Error& error) {
@@ -71,19 +61,15 @@ Error Peers::break_with(const Error& error) {
     failure_ = error;
     broken_.store(true);
     self().failure_status = error.status();
-    write_text(self().failure, error.what());
+    SharedText& text = self().failure;
+    *std::format_to_n(text.data(), text.size() - 1, "{}", error.what()).out = '\0';
     announce(Presence::kFailed);
   }
   return *failure_;
 }
 
-Error Peers::timeout(int64_t milliseconds, std::string_view awaited) const {
-  return {ANYNPU_TIMEOUT, std::format("{} timed out after {} ms waiting for {}", name(rank_),
-                                      milliseconds, awaited)};
-}
-
 Error Peers::interruption() const {
-  return {ANYNPU_INTERRUPTED, std::format("{} was interrupted", name(rank_))};
+  return {ANYNPU_INTERRUPTED, std::format("{} was interrupted", own_name())};
 }
 
 std::optional<Error> Peers::departure(int rank, bool probe) const {
@@ -94,16 +80,12 @@ std::optional<Error> Peers::departure(int rank, bool probe) const {
   const Presence presence = peer.presence.load();
   if (presence == Presence::kFailed) {
     const anynpu_status status = peer.failure_status;
-    const bool shared = status == ANYNPU_TIMEOUT || status == ANYNPU_MISMATCH;
-    return Error(shared ? status : ANYNPU_PEER_FAILED, peer.failure.data());
+    return Error(concerns_group(status) ? status : ANYNPU_PEER_FAILED, peer.failure.data());
   }
-  if (presence == Presence::kLeft) {
-    return Error(ANYNPU_PEER_FAILED, std::format("{} has left the group", name(rank)));
-  }
-  if (unlocked) {
-    return Error(ANYNPU_PEER_FAILED, std::format("{} has exited or was killed", name(rank)));
-  }
-  return std::nullopt;
+  if (presence != Presence::kLeft && !unlocked) return std::nullopt;
+  return departure_error(place_.labels[rank],
+                         presence == Presence::kLeft ? ANYNPU_PEER_LEFT : ANYNPU_PEER_LOST,
+                         /*may_be_cut_off=*/false);
 }
 
 anynpu_peer_state Peers::state_of(int rank) const {
@@ -118,9 +100,9 @@ anynpu_peer_state Peers::state_of(int rank) const {
   }
 }
 
-void Peers::notify_mailbox(int rank) const {
-  member(rank).mail.fetch_add(1);
-  member(rank).mail_bell.ring();
+void Peers::wake_message_driver(int rank) const {
+  member(rank).message_events.fetch_add(1);
+  member(rank).on_message.notify_all();
 }
 
 }  // namespace anynpu::cpu

@@ -25,27 +25,27 @@ std::string random_name() {
   return std::format("anynpu-{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
 }
 
-Descriptor open_socket() {
-  return Descriptor(
+FileDescriptor open_socket() {
+  return FileDescriptor(
       checked(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "open a socket"));
 }
 
 // Calls bind or connect.
-int call_with_name(decltype(&connect) call, const Descriptor& socket, const std::string& name) {
+int call_with_name(decltype(&connect) call, const FileDescriptor& socket, const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const size_t length = name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
   return call(socket.get(), reinterpret_cast<const sockaddr*>(&address),
               offsetof(sockaddr_un, sun_path) + 1 + length);
 }
 
-Descriptor listen_on(const std::string& name) {
-  Descriptor listener = open_socket();
+FileDescriptor listen_on(const std::string& name) {
+  FileDescriptor listener = open_socket();
   checked(call_with_name(bind, listener, name), "bind a socket");
   checked(listen(listener.get(), Segment::kMaxRanks), "listen on a socket");
   return listener;
 }
 
-bool is_same_user(const Descriptor& connection) {
+bool is_same_user(const FileDescriptor& connection) {
   ucred peer{};
   socklen_t length = sizeof(peer);
   return getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
@@ -54,11 +54,11 @@ bool is_same_user(const Descriptor& connection) {
 
 // Only a listener on this host can have a full queue.
 bool can_reach(const std::string& name) {
-  const Descriptor probe = open_socket();
+  const FileDescriptor probe = open_socket();
   return call_with_name(connect, probe, name) == 0 ? is_same_user(probe) : errno == EAGAIN;
 }
 
-bool wait_readable(const Descriptor& socket, Clock::time_point deadline) {
+bool wait_readable(const FileDescriptor& socket, Clock::time_point deadline) {
   pollfd entry{.fd = socket.get(), .events = POLLIN};
   while (poll(&entry, 1, kPollInterval.count()) <= 0) {
     if (Clock::now() >= deadline) return false;
@@ -67,7 +67,7 @@ bool wait_readable(const Descriptor& socket, Clock::time_point deadline) {
 }
 
 // One byte, and room for one descriptor beside it.
-struct Parcel {
+struct DescriptorMessage {
   char byte = 0;
   iovec part{.iov_base = &byte, .iov_len = 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -77,24 +77,25 @@ struct Parcel {
                  .msg_controllen = control.size()};
 };
 
-void send_file(const Descriptor& connection, int file) {
-  Parcel parcel;
-  cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+void send_file(const FileDescriptor& connection, int file) {
+  DescriptorMessage wrapper;
+  cmsghdr* header = CMSG_FIRSTHDR(&wrapper.message);
   header->cmsg_len = CMSG_LEN(sizeof(int));
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(header), &file, sizeof(int));
-  checked(sendmsg(connection.get(), &parcel.message, MSG_NOSIGNAL), "send shared memory to a rank");
+  checked(sendmsg(connection.get(), &wrapper.message, MSG_NOSIGNAL),
+          "send shared memory to a rank");
 }
 
-Descriptor receive_file(const Descriptor& connection) {
-  Parcel parcel;
+FileDescriptor receive_file(const FileDescriptor& connection) {
+  DescriptorMessage wrapper;
   int file = -1;
-  if (recvmsg(connection.get(), &parcel.message, MSG_CMSG_CLOEXEC) == 1) {
-    const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  if (recvmsg(connection.get(), &wrapper.message, MSG_CMSG_CLOEXEC) == 1) {
+    const cmsghdr* header = CMSG_FIRSTHDR(&wrapper.message);
     if (header != nullptr) std::memcpy(&file, CMSG_DATA(header), sizeof(int));
   }
-  return Descriptor(file);
+  return FileDescriptor(file);
 }
 
 // Ranks that are threads of one process must share one Segment.
@@ -109,36 +110,37 @@ std::shared_ptr<Segment> open_once(const std::string& name,
   return segment;
 }
 
-std::vector<int32_t> labels_of(const anynpu_comm_config& config) {
-  if (config.labels != nullptr) return {config.labels, config.labels + config.size};
-  std::vector<int32_t> labels(config.size);
-  std::iota(labels.begin(), labels.end(), 0);
-  return labels;
+Place place_of(const anynpu_comm_config& config) {
+  if (config.labels != nullptr) return {config.rank, {config.labels, config.labels + config.size}};
+  Place place{config.rank, std::vector<int>(config.size)};
+  std::iota(place.labels.begin(), place.labels.end(), 0);
+  return place;
 }
 
-void admit_ranks(const Peers& peers, const Descriptor& listener, int64_t timeout_ms) {
+void admit_ranks(const Peers& peers, const FileDescriptor& listener, int64_t timeout_ms) {
   const auto deadline = deadline_after(timeout_ms);
   const auto missing = [&] {
     std::vector<int> ranks;
     for (int rank = 0; rank < peers.size(); ++rank) {
       if (peers.member(rank).presence.load() == Presence::kJoining) ranks.push_back(rank);
     }
-    return peers.name(ranks);
+    return name_ranks(ranks, peers.place());
   };
-  const auto await = [&](const Descriptor& socket) {
-    if (!wait_readable(socket, deadline)) throw peers.timeout(timeout_ms, missing() + " to join");
+  const auto await = [&](const FileDescriptor& socket) {
+    if (wait_readable(socket, deadline)) return;
+    throw timeout_error(timeout_ms, missing() + " to join", peers.place());
   };
-  std::vector<Descriptor> connections;
+  std::vector<FileDescriptor> connections;
   while (std::ssize(connections) < peers.size() - 1) {
     await(listener);
-    Descriptor connection(
+    FileDescriptor connection(
         checked(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept a rank"));
     if (!is_same_user(connection)) continue;
     send_file(connection, peers.segment().file());
     connections.push_back(std::move(connection));
   }
   // Until a rank holds its lock, only its socket can show that it has died.
-  for (const Descriptor& connection : connections) {
+  for (const FileDescriptor& connection : connections) {
     await(connection);
     char attached = 0;
     if (recv(connection.get(), &attached, 1, 0) != 1) {
@@ -147,14 +149,13 @@ void admit_ranks(const Peers& peers, const Descriptor& listener, int64_t timeout
   }
 }
 
-std::shared_ptr<Peers> lead(const anynpu_comm_config& config) {
+std::shared_ptr<Peers> share_segment(const anynpu_comm_config& config) {
   const std::string name = random_name();
   auto peers = std::make_shared<Peers>(
-      open_once(name, [&] { return std::make_shared<Segment>(config.size); }), 0,
-      labels_of(config));
+      open_once(name, [&] { return std::make_shared<Segment>(config.size); }), place_of(config));
   if (config.size == 1) return peers;
   try {
-    const Descriptor listener = listen_on(name);
+    const FileDescriptor listener = listen_on(name);
     support::publish(config.rendezvous, kSegmentKey, name);
     admit_ranks(*peers, listener, config.timeout_ms);
   } catch (const Error& error) {
@@ -163,28 +164,28 @@ std::shared_ptr<Peers> lead(const anynpu_comm_config& config) {
   return peers;
 }
 
-std::shared_ptr<Peers> follow(const anynpu_comm_config& config) {
+std::shared_ptr<Peers> receive_segment(const anynpu_comm_config& config) {
   const auto deadline = deadline_after(config.timeout_ms);
-  const std::vector<int32_t> labels = labels_of(config);
+  const Place place = place_of(config);
   const std::string name = support::look_up(config.rendezvous, kSegmentKey);
   const auto refused = [&] {
     return Error(ANYNPU_PEER_FAILED,
                  std::format("rank {} did not share its memory: it has failed or timed out, or it "
                              "runs on another host or as another user",
-                             labels[0]));
+                             place.labels[0]));
   };
-  const Descriptor connection = open_socket();
+  const FileDescriptor connection = open_socket();
   while (call_with_name(connect, connection, name) != 0) {
     if (errno != EAGAIN || Clock::now() >= deadline) throw refused();
     poll(nullptr, 0, 1);
   }
   if (!is_same_user(connection) || !wait_readable(connection, deadline)) throw refused();
   const auto segment = open_once(name, [&] {
-    Descriptor file = receive_file(connection);
+    FileDescriptor file = receive_file(connection);
     if (!file) throw refused();
     return std::make_shared<Segment>(config.size, std::move(file));
   });
-  auto peers = std::make_shared<Peers>(segment, config.rank, labels);
+  auto peers = std::make_shared<Peers>(segment, place);
   // If the first rank has failed meanwhile, the segment says why.
   send(connection.get(), "", 1, MSG_NOSIGNAL);
   return peers;
@@ -201,7 +202,7 @@ void find_islands(const anynpu_comm_config& config, std::span<int32_t> island) {
   const std::string name = random_name();
   const std::string host =
       std::format(" {} {}", geteuid(), support::text_option("host_id").value_or(""));
-  const Descriptor listener = listen_on(name);
+  const FileDescriptor listener = listen_on(name);
   support::publish(config.rendezvous, key("address", config.rank), name + host);
 
   int lowest = 0;
@@ -219,7 +220,7 @@ void find_islands(const anynpu_comm_config& config, std::span<int32_t> island) {
 }
 
 std::shared_ptr<Peers> attach(const anynpu_comm_config& config) {
-  return config.rank == 0 ? lead(config) : follow(config);
+  return config.rank == 0 ? share_segment(config) : receive_segment(config);
 }
 
 }  // namespace anynpu::cpu

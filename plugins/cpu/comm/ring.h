@@ -1,4 +1,5 @@
-// The packets that one rank sends to another, through a ring of shared memory.
+// The packets that one rank sends to another, through a ring of shared memory. A packet is a
+// MessageHeader and its payload.
 #pragma once
 
 #include <algorithm>
@@ -8,25 +9,10 @@
 #include <optional>
 #include <span>
 
-#include "anynpu/types.h"
+#include "anynpu/message_matcher.h"
 #include "plugins/cpu/comm/segment.h"
 
 namespace anynpu::cpu {
-
-struct Packet {
-  enum class Kind : int32_t {
-    kMessage,  // a short message, whole
-    kOffer,    // a long message, which waits for its receive
-    kAccept,   // the answer to an offer
-    kData,     // the next piece of the oldest accepted offer
-  };
-  Kind kind;
-  anynpu_dtype dtype;
-  int64_t tag;
-  uint64_t id;             // of the offer
-  uint64_t message_bytes;  // of the whole message
-  uint64_t payload_bytes;  // that follow this header
-};
 
 // One end of a ring: a rank either writes to it or reads from it.
 class Ring {
@@ -39,7 +25,7 @@ class Ring {
   [[nodiscard]] size_t largest_payload() const { return std::min(capacity_ / 4, kPieceBytes); }
 
   // False if there is no room.
-  bool write(const Packet& packet, const std::byte* payload) {
+  bool write(const MessageHeader& packet, const std::byte* payload) {
     const uint64_t end = position_ + length_of(packet);
     if (end > other_end_ + capacity_) other_end_ = counters_.consumed.load();
     if (end > other_end_ + capacity_) return false;
@@ -51,20 +37,20 @@ class Ring {
     return true;
   }
 
-  std::optional<Packet> peek() {
+  std::optional<MessageHeader> peek() {
     if (position_ == other_end_) other_end_ = counters_.written.load();
     if (position_ == other_end_) return std::nullopt;
-    Packet packet;
+    MessageHeader packet;
     std::memcpy(&packet, at(position_), sizeof(packet));
     return packet;
   }
-  void read_payload(const Packet& packet, std::byte* to) {
+  void read_payload(const MessageHeader& packet, std::byte* to) {
     for_payload(packet, [&](const std::byte* ring, size_t offset, size_t bytes) {
       std::memcpy(to + offset, ring, bytes);
     });
   }
   // Returns whether the writer may be waiting for the room that this frees.
-  bool consume(const Packet& packet) {
+  bool consume(const MessageHeader& packet) {
     const uint64_t start = std::exchange(position_, position_ + length_of(packet));
     counters_.consumed.store(position_);
     other_end_ = counters_.written.load();
@@ -74,21 +60,21 @@ class Ring {
  private:
   static constexpr size_t kPieceBytes = size_t{64} << 10;
   static constexpr size_t kHeaderBytes = 64;
-  static_assert(sizeof(Packet) <= kHeaderBytes);
+  static_assert(sizeof(MessageHeader) <= kHeaderBytes);
 
-  static uint64_t length_of(const Packet& packet) {
-    return kHeaderBytes + round_up(packet.payload_bytes, kHeaderBytes);
+  static uint64_t length_of(const MessageHeader& packet) {
+    return kHeaderBytes + round_up(packet.payload_bytes(), kHeaderBytes);
   }
   [[nodiscard]] std::byte* at(uint64_t position) const {
     return data_ + (position & (capacity_ - 1));
   }
   // Visits the current packet's payload: in two runs if it wraps around.
   template <typename Visit>
-  void for_payload(const Packet& packet, const Visit& visit) const {
+  void for_payload(const MessageHeader& packet, const Visit& visit) const {
     std::byte* start = at(position_ + kHeaderBytes);
-    const size_t first = std::min<size_t>(packet.payload_bytes, data_ + capacity_ - start);
+    const size_t first = std::min<size_t>(packet.payload_bytes(), data_ + capacity_ - start);
     if (first > 0) visit(start, 0, first);
-    if (first < packet.payload_bytes) visit(data_, first, packet.payload_bytes - first);
+    if (first < packet.payload_bytes()) visit(data_, first, packet.payload_bytes() - first);
   }
 
   RingCounters& counters_;

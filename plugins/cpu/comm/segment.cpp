@@ -21,7 +21,7 @@ Segment::Segment(int ranks)
   map();
 }
 
-Segment::Segment(int ranks, Descriptor file) : ranks_(ranks), file_(std::move(file)) {
+Segment::Segment(int ranks, FileDescriptor file) : ranks_(ranks), file_(std::move(file)) {
   struct stat status{};
   checked(fstat(file_.get(), &status), "inspect shared memory");
   if (static_cast<size_t>(status.st_size) != bytes()) {

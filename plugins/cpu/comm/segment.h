@@ -10,23 +10,23 @@
 #include <cstdint>
 #include <vector>
 
-#include "plugins/cpu/comm/bell.h"
 #include "plugins/cpu/comm/exchange.h"
 #include "plugins/cpu/comm/posix.h"
+#include "plugins/cpu/comm/shared_condition.h"
 
 namespace anynpu::cpu {
 
 // Values with different writers lie this far apart, because CPUs fetch cache lines in pairs.
-inline constexpr size_t kApart = 128;
+inline constexpr size_t kLinePairBytes = 128;
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
 
 enum class Presence : uint32_t { kJoining, kPresent, kLeft, kFailed };
 
 using SharedText = std::array<char, 1024>;
 
-struct Slot {
-  alignas(kApart) std::atomic<uint64_t> published;  // the step that it holds, plus 1
-  // The Request, in an exchange's first step.
+struct ExchangeSlot {
+  alignas(kLinePairBytes) std::atomic<uint64_t> published;  // the step that it holds, plus 1
+  // What the ranks compare and share, in an exchange's first step.
   uint64_t digest;
   uint64_t balance;
   uint64_t longest;
@@ -34,34 +34,33 @@ struct Slot {
   alignas(64) std::array<std::byte, Exchange::kSlotBytes> data;
 };
 
-// One rank's part. Only that rank writes to it, except for the bells and `mail`.
+// One rank's part. Only that rank writes to it, except for the conditions and `message_events`.
 struct Member {
-  alignas(kApart) std::atomic<Presence> presence;
-  std::atomic<int32_t> cpu;  // where it last ran
-  std::atomic<bool> stated;  // `request` is written
-  Bell published_bell;
-  Bell released_bell;
-  Bell mail_bell;
+  alignas(kLinePairBytes) std::atomic<Presence> presence;
+  std::atomic<int32_t> cpu;         // where it last ran
+  std::atomic<bool> has_signature;  // its first slot explains a disagreement
+  SharedCondition on_publish;
+  SharedCondition on_release;
+  SharedCondition on_message;
 
-  alignas(kApart) std::atomic<uint64_t> released;  // it reads no step below this
-  std::atomic<uint64_t> finished;                  // where its last finished exchange ends
-  std::atomic<uint64_t> offered;                   // the step before which it last offered, plus 1
-  std::atomic<uint64_t> offer_key;                 // written before `offered`
+  alignas(kLinePairBytes) std::atomic<uint64_t> released;  // it reads no step below this
+  std::atomic<uint64_t> finished;                          // where its last finished exchange ends
+  std::atomic<uint64_t> offered;    // the step before which it last offered, plus 1
+  std::atomic<uint64_t> offer_key;  // written before `offered`
 
-  alignas(kApart) std::atomic<uint64_t> mail;  // counts its mailbox's news other than packets
+  alignas(kLinePairBytes) std::atomic<uint64_t> message_events;  // other than new packets
 
-  alignas(kApart) anynpu_status failure_status;  // both are written before kFailed
+  alignas(kLinePairBytes) anynpu_status failure_status;  // both are written before kFailed
   SharedText failure;
-  SharedText request;
   std::array<uint64_t, 16> allowed_cpus;
 
-  std::array<Slot, Exchange::kDepth> slots;
+  std::array<ExchangeSlot, Exchange::kDepth> slots;
 };
 
 // Counts the bytes that have gone through the ring of one sender and receiver, which follows it.
 struct RingCounters {
-  alignas(kApart) std::atomic<uint64_t> written;
-  alignas(kApart) std::atomic<uint64_t> consumed;
+  alignas(kLinePairBytes) std::atomic<uint64_t> written;
+  alignas(kLinePairBytes) std::atomic<uint64_t> consumed;
 };
 
 // A process must open a segment only once: closing any descriptor of it drops the process's locks.
@@ -70,7 +69,7 @@ class Segment {
   static constexpr int kMaxRanks = 1024;
 
   explicit Segment(int ranks);
-  Segment(int ranks, Descriptor file);
+  Segment(int ranks, FileDescriptor file);
   ~Segment();
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
@@ -95,7 +94,7 @@ class Segment {
 
   int ranks_;
   size_t ring_bytes_ = std::min(std::bit_floor(kRingBytesPerRank / ranks_), kLargestRing);
-  Descriptor file_;
+  FileDescriptor file_;
   void* base_ = nullptr;
   // A process's own locks never conflict with it, so it can't find them by trying.
   std::vector<std::atomic<bool>> held_here_ = std::vector<std::atomic<bool>>(ranks_);

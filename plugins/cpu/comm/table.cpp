@@ -1,5 +1,6 @@
 #include "plugins/cpu/comm/table.h"
 
+#include <cstring>
 #include <memory>
 #include <numeric>
 #include <vector>
@@ -31,7 +32,7 @@ void create(const anynpu_comm_config* config, anynpu_comm** result) {
   }
   auto comm = std::make_unique<anynpu_comm>(attach(*config));
   const anynpu_call call{.threads = 1, .timeout_ms = config->timeout_ms};
-  Exchange(comm.get(), {.describe = [] { return "creating a group"; }}, call).finish();
+  Exchange(comm.get(), Signature{{.family = Signature::Family::kNewGroup}}, call).finish();
   comm->peers->count_cpus();
   *result = comm.release();
 }
@@ -44,7 +45,8 @@ void create_all(int32_t size, const int32_t* /*devices*/, int64_t /*timeout_ms*/
   std::iota(labels.begin(), labels.end(), 0);
   std::vector<std::unique_ptr<anynpu_comm>> comms(size);
   for (int rank = 0; rank < size; ++rank) {
-    comms[rank] = std::make_unique<anynpu_comm>(std::make_shared<Peers>(segment, rank, labels));
+    comms[rank] =
+        std::make_unique<anynpu_comm>(std::make_shared<Peers>(segment, Place{rank, labels}));
   }
   for (int rank = 0; rank < size; ++rank) {
     comms[rank]->peers->count_cpus();
@@ -61,7 +63,7 @@ void abort_comm(anynpu_comm* comm, const char* reason) {
   Peers& peers = *comm->peers;
   if (peers.inherited()) return;
   peers.break_with(
-      {ANYNPU_ABORTED, std::format("{} aborted the group: {}", peers.name(peers.rank()),
+      {ANYNPU_ABORTED, std::format("{} aborted the group: {}", peers.own_name(),
                                    reason != nullptr ? reason : "no reason was given")});
 }
 
@@ -85,25 +87,29 @@ bool supports(anynpu_comm* /*comm*/, anynpu_collective_kind kind, anynpu_dtype d
 }
 
 void launch(anynpu_comm* comm, const anynpu_collective* collective, const anynpu_call* call) {
-  run_collective(comm, *collective, *call);
+  // An older host's collective ends before `detail`.
+  const bool has_detail = support::host == nullptr || support::host->abi_minor >= 2;
+  Collective whole{};
+  std::memcpy(&whole, collective, has_detail ? sizeof(whole) : offsetof(Collective, detail));
+  run_collective(comm, whole, *call);
 }
 
 void transfer(anynpu_comm* comm, const anynpu_message* messages, size_t count,
               const anynpu_call* call) {
-  comm->mailbox->transfer({messages, count}, *call);
+  comm->messages->transfer({messages, count}, *call);
 }
 
 void post(anynpu_comm* comm, const anynpu_message* message, const anynpu_completion* completion,
           int64_t timeout_ms) {
-  comm->mailbox->post(*message, *completion, timeout_ms);
+  comm->messages->post(*message, *completion, timeout_ms);
 }
 
 void progress(anynpu_comm* comm, int (*finished)(void*), void* user, int64_t wait_ms) {
-  comm->mailbox->progress([=] { return finished(user) != 0; }, wait_ms);
+  comm->messages->progress([=] { return finished(user) != 0; }, wait_ms);
 }
 
 void offer(anynpu_comm* comm, uint64_t key, const anynpu_call* call, int32_t* unanimous) {
-  Exchange exchange(comm, {.describe = [] { return "a compiled matmul's collective"; }}, *call);
+  Exchange exchange(comm, signature_of_offer(key), *call);
   *unanimous = exchange.offer(key) ? 1 : 0;
 }
 

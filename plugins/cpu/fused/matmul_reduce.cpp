@@ -10,14 +10,14 @@
 namespace anynpu::cpu::fused {
 namespace {
 
-using Slots = std::span<const void* const>;
+using RankSlots = std::span<const void* const>;
 
 class MatmulReduce {
  public:
   MatmulReduce(const Op& op, const anynpu_call& call)
       : op_(op),
         call_(call),
-        exchange_(op.comm, request_for(op), call),
+        exchange_(op, call),
         panels_(call),
         x_(matrix_of(op.inputs[0])),
         w_(matrix_of(op.inputs[1])),
@@ -42,9 +42,9 @@ class MatmulReduce {
         sum_share(tile(step - lag), exchange_.read_all(step - lag), slot + share_offset());
       }
     };
-    const auto consume = [&](int64_t step, Slots slots) {
+    const auto consume = [&](int64_t step, RankSlots slots) {
       if (step < late) return;
-      const Tile done = tile(step - late);
+      const SlotTile done = tile(step - late);
       if (!in_shares_) {
         write(done, slots, blocks_ > 1 ? rank_ * done.rows * done.cols * sum_bytes_ : 0);
         return;
@@ -81,13 +81,13 @@ class MatmulReduce {
   // the tile's rows for all. With at least as many rows as ranks, a share is half a tile at most.
   static constexpr int64_t share_offset() { return Exchange::kSlotBytes / 3 * 2 / 64 * 64; }
 
-  [[nodiscard]] Tile share_of(const Tile& tile, int rank) const {
+  [[nodiscard]] SlotTile share_of(const SlotTile& tile, int rank) const {
     const int64_t first = tile.rows * rank / ranks_;
     return {tile.row + first, tile.col, (tile.rows * (rank + 1) / ranks_) - first, tile.cols};
   }
 
   // Down first, so that a panel of w is packed once.
-  [[nodiscard]] Tile tile(int64_t index) const {
+  [[nodiscard]] SlotTile tile(int64_t index) const {
     return tiling_.at(index % tiling_.down(), index / tiling_.down());
   }
 
@@ -114,7 +114,7 @@ class MatmulReduce {
     gather({bias_.data, dtype_, run_rows_ - 1, y_.cols, 0, 1}, bias_.at(1, 0));
   }
 
-  void multiply_tile(const Tile& tile, std::byte* slot) {
+  void multiply_tile(const SlotTile& tile, std::byte* slot) {
     const Matrix w = w_.block(0, tile.col, w_.rows, tile.cols);
     const Matrix partial = dense_matrix(slot, dtype_, blocks_ * tile.rows, tile.cols);
     if (tile.rows == y_.rows) {
@@ -131,19 +131,19 @@ class MatmulReduce {
     }
   }
 
-  void sum_share(const Tile& tile, Slots slots, std::byte* to) const {
-    const Tile share = share_of(tile, rank_);
+  void sum_share(const SlotTile& tile, RankSlots slots, std::byte* to) const {
+    const SlotTile share = share_of(tile, rank_);
     sum(slots, (share.row - tile.row) * tile.cols * sum_bytes_, ANYNPU_SUM, {},
         dense_matrix(to, dtype_, share.rows, share.cols));
   }
 
-  void write(const Tile& tile, Slots slots, int64_t offset) const {
+  void write(const SlotTile& tile, RankSlots slots, int64_t offset) const {
     sum(slots, offset, op_.reduce, bias_.block(0, tile.col, 1, tile.cols),
         y_.block(tile.row, tile.col, tile.rows, tile.cols));
   }
 
   // Reduces the dense matrices that start `offset` bytes into the slots.
-  void sum(Slots slots, int64_t offset, anynpu_reduce_op op, const Matrix& bias,
+  void sum(RankSlots slots, int64_t offset, anynpu_reduce_op op, const Matrix& bias,
            const Matrix& to) const {
     const int64_t row_bytes = to.cols * sum_bytes_;
     for_each_rows(to.rows, row_bytes, call_.threads, [&](int64_t first, int64_t count) {
@@ -176,7 +176,7 @@ class MatmulReduce {
   int64_t blocks_;
   anynpu_dtype dtype_;  // of partial products
   int64_t sum_bytes_;
-  Tiling tiling_;
+  SlotTiling tiling_;
   bool in_shares_ = false;
   int64_t run_rows_ = 1;
   Matrix bias_;

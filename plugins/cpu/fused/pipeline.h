@@ -17,7 +17,7 @@ inline constexpr int64_t kPanelCols = 1344;
 // How far a rank may run ahead of its peers, or behind them, without anyone waiting.
 inline constexpr int64_t kLag = Exchange::kDepth / 2;
 
-struct Tile {
+struct SlotTile {
   int64_t row;
   int64_t col;
   int64_t rows;
@@ -25,7 +25,7 @@ struct Tile {
 };
 
 // Covers a matrix with tiles of one size, but for those at its edges.
-struct Tiling {
+struct SlotTiling {
   int64_t rows = 0;
   int64_t cols = 0;
   int64_t tile_rows = 1;
@@ -34,7 +34,7 @@ struct Tiling {
   [[nodiscard]] int64_t down() const { return ceil_div(rows, tile_rows); }
   [[nodiscard]] int64_t across() const { return ceil_div(cols, tile_cols); }
   [[nodiscard]] int64_t count() const { return down() * across(); }
-  [[nodiscard]] Tile at(int64_t i, int64_t j) const {
+  [[nodiscard]] SlotTile at(int64_t i, int64_t j) const {
     return {i * tile_rows, j * tile_cols, std::min(tile_rows, rows - (i * tile_rows)),
             std::min(tile_cols, cols - (j * tile_cols))};
   }

@@ -8,7 +8,6 @@
 
 #include "anynpu/dump.h"
 #include "backend/batch_work.h"
-#include "backend/gloo_transport.h"
 #include "backend/lane.h"
 #include "backend/rendezvous.h"
 
@@ -167,7 +166,7 @@ bool Backend::offer(uint64_t key, c10::Device device) {
   return lane_for(device).offer(key, timeout_);
 }
 
-GroupOptions Backend::group_options(const std::string& part) const {
+GroupOptions Backend::group_options(const std::string& part) {
   const std::string prefix = std::format("{}{}/", prefix_, part);
   const Milliseconds timeout = timeout_;
   return {.rank = rank_,
@@ -176,7 +175,7 @@ GroupOptions Backend::group_options(const std::string& part) const {
           .timeout = timeout,
           .store = std::make_shared<TorchStore>(store_, prefix, labels_),
           .connect = [this, prefix, timeout] {
-            return connect_gloo(
+            return gloo_.open_transport(
                 [&] { return python_.make_gloo(store_, prefix + "gloo", rank_, size_, timeout); });
           }};
 }
@@ -287,6 +286,10 @@ void Backend::shutdown() {
   needs_recorder_ = false;
   latest_split_.reset();
   recorder_.reset();  // it holds the process group, which holds this backend
+  // Between hosts, closing one lane ends the connections that the other's work still needs.
+  for (const auto& lane : lanes()) {
+    if (!lane->is_closed()) lane->settle();
+  }
   for (const auto& lane : lanes()) lane->close();
 }
 

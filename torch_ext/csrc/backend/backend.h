@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "anynpu/group.h"
+#include "backend/gloo_transport.h"
 #include "backend/interrupts.h"
 
 namespace c10d {
@@ -120,7 +121,7 @@ class Backend final : public c10d::Backend {
 
   Lane& lane_for(c10::Device device);
   void open_device_lane(c10::Device device);
-  GroupOptions group_options(const std::string& part) const;
+  GroupOptions group_options(const std::string& part);
   [[nodiscard]] std::vector<std::shared_ptr<Lane>> lanes() const;
   void attach_recorder(c10::intrusive_ptr<c10d::ProcessGroup> group);
 
@@ -134,6 +135,7 @@ class Backend final : public c10d::Backend {
   std::atomic<uint64_t> sequence_ = 0;
   std::atomic<int> monitored_barriers_ = 0;
 
+  GlooConnections gloo_;
   std::shared_ptr<Lane> host_lane_;
   bool all_use_host_plugin_ = false;
   std::mutex device_mutex_;

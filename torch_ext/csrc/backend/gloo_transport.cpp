@@ -8,6 +8,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
@@ -25,16 +26,19 @@ using std::chrono::milliseconds;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 constexpr milliseconds kForever = std::chrono::years(100);
-constexpr milliseconds kRestOfFarewell{1000};
+constexpr milliseconds kRestOfNotice{1000};
 constexpr uint64_t kNoMark = UINT64_MAX;
+
+// The transports on one mesh. Each has a range of Gloo's tags for its channels, and a mark.
+constexpr int kTransports = 2;
 
 // Gloo gives a tag the interface `tag % interfaces`, so the last two start runs with one for each.
 constexpr int kMostInterfaces = 1024;
-enum OwnChannel : int {
-  kFarewell = Transport::kChannels,
-  kMark,
-  kEchoes,
-  kSilent = kEchoes + kMostInterfaces,
+enum MeshTag : int {
+  kNotice = kTransports * Transport::kChannels,
+  kMarks,
+  kEchoes = kMarks + kTransports,
+  kNeverSent = kEchoes + kMostInterfaces,
 };
 
 // As ProcessGroupGloo counts them.
@@ -44,9 +48,9 @@ int interface_count() {
                           : 1 + static_cast<int>(std::ranges::count(std::string_view(names), ','));
 }
 
-class GlooRequest final : public Transport::Request {
+class GlooOperation final : public Transport::Operation {
  public:
-  explicit GlooRequest(WorkPtr work) : work_(std::move(work)) {}
+  explicit GlooOperation(WorkPtr work) : work_(std::move(work)) {}
 
   bool wait() override { return work_->wait(kForever); }
   void wake() override { work_->abort(); }
@@ -72,8 +76,7 @@ bool unless_gone(const Body& body) {
 
 // Gloo's thread spins while another holds a connection's lock. If it had pushed that one off its
 // CPU on waking, it would spin for a whole time slice. Threads inherit a policy that forbids this.
-c10::intrusive_ptr<c10d::Backend> with_polite_threads(
-    const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo) {
+c10::intrusive_ptr<c10d::Backend> with_batch_threads(const GlooConnections::MakeGloo& make_gloo) {
   const sched_param no_priority{};
   const bool changed =
       sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &no_priority) == 0;
@@ -83,76 +86,127 @@ c10::intrusive_ptr<c10d::Backend> with_polite_threads(
   return make_gloo();
 }
 
-class GlooTransport final : public Transport {
+}  // namespace
+
+// The connections to all peers. Its methods are Transport's, with the transport's index.
+class GlooMesh {
  public:
-  explicit GlooTransport(const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo)
-      : gloo_(with_polite_threads(make_gloo)), peers_(gloo_->getSize()) {
+  explicit GlooMesh(const GlooConnections::MakeGloo& make_gloo)
+      : gloo_(with_batch_threads(make_gloo)), peers_(gloo_->getSize()) {
     // These sends stay pending until the peer asks, which then needs no thread of ours.
-    for_each_peer([&](int rank, Peer& peer) {
-      peer.listening = start_receive(rank, kFarewell, &peer.farewell, sizeof(Farewell));
-      peer.pending.push_back(start_send(rank, kMark, &mark_, sizeof(mark_)));
+    for_each_peer([&](int rank, GlooPeer& peer) {
+      peer.listening = start_receive(rank, kNotice, &peer.notice, sizeof(NoticeBuffer));
+      for (int i = 0; i < kTransports; ++i) {
+        peer.pending.push_back(start_send(rank, kMarks + i, &marks_[i], sizeof(uint64_t)));
+      }
       for (int i = 0; i < interfaces_; ++i) {
-        peer.pending.push_back(start_send(rank, kEchoes + i, &mark_, sizeof(mark_)));
+        peer.pending.push_back(start_send(rank, kEchoes + i, marks_.data(), sizeof(uint64_t)));
       }
     });
     sockets_.close_in_children();
   }
 
-  std::unique_ptr<Request> send(int peer, int channel, std::span<const std::byte> data) override {
-    return std::make_unique<GlooRequest>(start_send(peer, channel, data.data(), data.size()));
+  WorkPtr start_send(int peer, int tag, const void* data, size_t bytes) {
+    auto tensors = as_tensors(data, bytes);
+    return gloo_->send(tensors, peer, tag);
   }
-  std::unique_ptr<Request> receive(int peer, int channel, std::span<std::byte> data) override {
-    return std::make_unique<GlooRequest>(start_receive(peer, channel, data.data(), data.size()));
+  WorkPtr start_receive(int peer, int tag, void* data, size_t bytes) {
+    auto tensors = as_tensors(data, bytes);
+    return gloo_->recv(tensors, peer, tag);
   }
 
-  void set_mark(uint64_t mark) override { mark_.store(mark, std::memory_order_relaxed); }
+  void set_mark(int index, uint64_t mark) { marks_[index].store(mark, std::memory_order_relaxed); }
 
-  std::vector<std::optional<uint64_t>> read_marks(milliseconds limit) override {
-    for_each_peer([&](int rank, Peer& peer) {
-      peer.pending.push_back(start_receive(rank, kMark, &peer.mark, sizeof(peer.mark)));
+  std::vector<std::optional<uint64_t>> read_marks(int index, milliseconds limit) {
+    for_each_peer([&](int rank, GlooPeer& peer) {
+      peer.pending.push_back(
+          start_receive(rank, kMarks + index, &peer.marks[index], sizeof(uint64_t)));
     });
     std::this_thread::sleep_for(limit);
     std::vector<std::optional<uint64_t>> marks(peers_.size());
-    marks[gloo_->getRank()] = mark_;
-    for_each_peer([&](int rank, const Peer& peer) {
-      if (peer.mark != kNoMark) marks[rank] = peer.mark;
+    marks[gloo_->getRank()] = marks_[index];
+    for_each_peer([&](int rank, const GlooPeer& peer) {
+      if (peer.marks[index] != kNoMark) marks[rank] = peer.marks[index];
     });
     return marks;
   }
 
-  void say_farewell(std::string_view words) override {
-    farewell_.length = words.copy(farewell_.words.data(), farewell_.words.size());
-    for_each_peer([&](int rank, Peer& peer) {
-      peer.pending.push_back(start_send(rank, kFarewell, &farewell_, sizeof(farewell_)));
+  void send_notice(std::string_view text) {
+    std::call_once(notice_sent_, [&] {
+      NoticeBuffer& notice = peers_[gloo_->getRank()].notice;
+      {
+        const std::lock_guard lock(mutex_);
+        std::ranges::copy(marks_, notice.marks.begin());
+        notice.length = text.copy(notice.text.data(), notice.text.size());
+        peers_[gloo_->getRank()].presence = kSentNotice;
+      }
+      for_each_peer([&](int rank, GlooPeer& peer) {
+        peer.pending.push_back(start_send(rank, kNotice, &notice, sizeof(notice)));
+      });
     });
   }
 
-  std::optional<std::string> farewell_of(int rank) override {
+  std::optional<Transport::Notice> notice_of(int index, int rank) {
     const std::lock_guard lock(mutex_);
-    Peer& peer = peers_[rank];
-    if (peer.words) return peer.words;
-    const bool connected = peer.listening && unless_gone([&] {
-                             if (peer.farewell.length == 0) {
-                               peer.listening->abort();  // so that the wait only looks for an error
-                               peer.listening->wait(kForever);
-                             } else {
-                               peer.listening->wait(kRestOfFarewell);
-                               peer.words.emplace(peer.farewell.words.data(), peer.farewell.length);
-                             }
-                           });
-    if (!connected) peer.words.emplace();
-    return peer.words;
+    GlooPeer& peer = peers_[rank];
+    if (rank != gloo_->getRank() && !is_closing_) update_presence(peer);
+    if (peer.presence == kConnected) return std::nullopt;
+    if (peer.presence == kDisconnected) return Transport::Notice();
+    return Transport::Notice{{peer.notice.text.data(), peer.notice.length},
+                             peer.notice.marks[index]};
+  }
+
+  // A second caller waits for the first: it may free its buffers once this returns.
+  void close(milliseconds linger) {
+    std::call_once(closed_, [&] {
+      // The last look, because afterwards every peer would seem disconnected.
+      for_each_peer([](int /*rank*/, GlooPeer& peer) { update_presence(peer); });
+      is_closing_ = true;
+      disconnect(linger);
+    });
+  }
+
+ private:
+  enum PeerPresence : uint8_t { kConnected, kSentNotice, kDisconnected };
+
+  // Gloo can't be asked whether a receive has finished, but the atomics show when data arrives.
+  struct NoticeBuffer {
+    std::atomic<size_t> length = 0;
+    std::array<uint64_t, kTransports> marks{};
+    std::array<char, Transport::kMaxNoticeBytes> text{};
+  };
+  struct GlooPeer {
+    NoticeBuffer notice;
+    std::array<std::atomic<uint64_t>, kTransports> marks{kNoMark, kNoMark};
+    std::vector<uint64_t> echoes;
+    PeerPresence presence = kConnected;
+    WorkPtr listening;  // for the notice
+    std::vector<WorkPtr> pending;
+  };
+
+  static void update_presence(GlooPeer& peer) {
+    if (peer.presence != kConnected) return;
+    const auto look = [&] {
+      if (peer.notice.length == 0) {
+        peer.listening->abort();  // so that the wait only looks for an error
+        peer.listening->wait(kForever);
+      } else {
+        peer.listening->wait(kRestOfNotice);
+        peer.presence = kSentNotice;
+      }
+    };
+    if (!peer.listening || !unless_gone(look)) peer.presence = kDisconnected;
   }
 
   // A peer echoes only after it has read all that we wrote before. Closing a socket earlier could
   // drop data that the kernel has yet to send.
-  void close(milliseconds linger) override {
+  void disconnect(milliseconds linger) {
     const auto deadline = std::chrono::steady_clock::now() + linger;
     const auto wait_for = [&](const WorkPtr& work, milliseconds limit) {
       unless_gone([&] { work->wait(std::max(limit, milliseconds(1))); });
     };
     std::vector<WorkPtr> echoes;
-    for_each_peer([&](int rank, Peer& peer) {
+    for_each_peer([&](int rank, GlooPeer& peer) {
       peer.echoes.resize(interfaces_);
       for (int i = 0; i < interfaces_; ++i) {
         echoes.push_back(start_receive(rank, kEchoes + i, &peer.echoes[i], sizeof(uint64_t)));
@@ -161,35 +215,13 @@ class GlooTransport final : public Transport {
     for (const WorkPtr& echo : echoes) {
       wait_for(echo, std::chrono::ceil<milliseconds>(deadline - std::chrono::steady_clock::now()));
     }
+    // A receive that times out is the only way to make Gloo end its connections.
     char nothing = 0;
     auto tensors = as_tensors(&nothing, 1);
     for (int i = 0; i < interfaces_; ++i) {
-      unless_gone([&] { wait_for(gloo_->recvAnysource(tensors, kSilent + i), milliseconds(0)); });
+      unless_gone(
+          [&] { wait_for(gloo_->recvAnysource(tensors, kNeverSent + i), milliseconds(0)); });
     }
-  }
-
- private:
-  // Gloo can't be asked whether a receive has finished, but the atomics show when data arrives.
-  struct Farewell {
-    std::atomic<size_t> length = 0;
-    std::array<char, kMaxFarewellBytes> words{};
-  };
-  struct Peer {
-    Farewell farewell;
-    std::atomic<uint64_t> mark = kNoMark;
-    std::vector<uint64_t> echoes;
-    std::optional<std::string> words;
-    WorkPtr listening;
-    std::vector<WorkPtr> pending;
-  };
-
-  WorkPtr start_send(int peer, int channel, const void* data, size_t bytes) {
-    auto tensors = as_tensors(data, bytes);
-    return gloo_->send(tensors, peer, channel);
-  }
-  WorkPtr start_receive(int peer, int channel, void* data, size_t bytes) {
-    auto tensors = as_tensors(data, bytes);
-    return gloo_->recv(tensors, peer, channel);
   }
 
   template <typename Body>
@@ -203,17 +235,51 @@ class GlooTransport final : public Transport {
   int interfaces_ = interface_count();
   GlooSockets sockets_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  std::atomic<uint64_t> mark_ = 0;
-  Farewell farewell_;
+  std::array<std::atomic<uint64_t>, kTransports> marks_{};
+  std::once_flag notice_sent_;
+  std::once_flag closed_;
+  std::atomic<bool> is_closing_ = false;
   std::mutex mutex_;
-  std::vector<Peer> peers_;
+  std::vector<GlooPeer> peers_;  // this rank's own entry holds the notice that it has sent
+};
+
+namespace {
+
+class GlooTransport final : public Transport {
+ public:
+  GlooTransport(std::shared_ptr<GlooMesh> mesh, int index)
+      : mesh_(std::move(mesh)), index_(index) {}
+
+  std::unique_ptr<Operation> send(int peer, int channel, std::span<const std::byte> data) override {
+    return std::make_unique<GlooOperation>(
+        mesh_->start_send(peer, tag_of(channel), data.data(), data.size()));
+  }
+  std::unique_ptr<Operation> receive(int peer, int channel, std::span<std::byte> data) override {
+    return std::make_unique<GlooOperation>(
+        mesh_->start_receive(peer, tag_of(channel), data.data(), data.size()));
+  }
+  void set_mark(uint64_t mark) override { mesh_->set_mark(index_, mark); }
+  std::vector<std::optional<uint64_t>> read_marks(milliseconds limit) override {
+    return mesh_->read_marks(index_, limit);
+  }
+  void send_notice(std::string_view text) override { mesh_->send_notice(text); }
+  std::optional<Notice> notice_of(int rank) override { return mesh_->notice_of(index_, rank); }
+  void close(milliseconds linger) override { mesh_->close(linger); }
+
+ private:
+  [[nodiscard]] int tag_of(int channel) const { return (index_ * kChannels) + channel; }
+
+  std::shared_ptr<GlooMesh> mesh_;
+  int index_;
 };
 
 }  // namespace
 
-std::shared_ptr<Transport> connect_gloo(
-    const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo) {
-  return std::make_shared<GlooTransport>(make_gloo);
+std::shared_ptr<Transport> GlooConnections::open_transport(const MakeGloo& make_gloo) {
+  if (auto mesh = mesh_.lock()) return std::make_shared<GlooTransport>(std::move(mesh), 1);
+  auto mesh = std::make_shared<GlooMesh>(make_gloo);
+  mesh_ = mesh;
+  return std::make_shared<GlooTransport>(std::move(mesh), 0);
 }
 
 }  // namespace anynpu::torch_ext

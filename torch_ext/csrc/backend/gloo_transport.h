@@ -14,9 +14,19 @@ class Backend;
 
 namespace anynpu::torch_ext {
 
-// Calls `make_gloo` once, for a new ProcessGroupGloo over all the group's ranks that nothing else
-// uses.
-std::shared_ptr<Transport> connect_gloo(
-    const std::function<c10::intrusive_ptr<c10d::Backend>()>& make_gloo);
+class GlooMesh;
+
+// One process group's connections between hosts, which its CPU group and its device group share.
+class GlooConnections {
+ public:
+  using MakeGloo = std::function<c10::intrusive_ptr<c10d::Backend>()>;
+
+  // The first call, which is the CPU group's, calls `make_gloo` for a new ProcessGroupGloo over all
+  // the ranks that nothing else uses. The connections last until either transport is closed.
+  std::shared_ptr<Transport> open_transport(const MakeGloo& make_gloo);
+
+ private:
+  std::weak_ptr<GlooMesh> mesh_;
+};
 
 }  // namespace anynpu::torch_ext

@@ -205,10 +205,7 @@ void DeviceMessages::send(const PendingPtr& pending) {
 
 void DeviceMessages::check_header(const PendingPtr& pending) {
   const Header& header = pending->header;
-  const Message& message = pending->message;
-  const Place& place = health_->host().place();
-  check_fits(header.dtype, header.bytes(), message, place.labels[message.peer],
-             place.labels[place.rank]);
+  check_fits(header.dtype, header.bytes(), pending->message, health_->host().place());
   wait_until_ready(pending);
 }
 

@@ -6,15 +6,15 @@
 
 #include "group/fused.h"
 #include "group/host_engine.h"
-#include "group/islands/mail.h"
-#include "group/islands/meeting.h"
+#include "group/islands/header_exchange.h"
+#include "group/islands/remote_messages.h"
 
 namespace anynpu::group {
 
 class IslandEngine final : public Engine {
  public:
   // `local` joins the ranks of this rank's island.
-  IslandEngine(Place place, Layout layout, std::shared_ptr<HostEngine> local,
+  IslandEngine(Place place, IslandLayout layout, std::shared_ptr<HostEngine> local,
                std::shared_ptr<Transport> transport);
   ~IslandEngine() override;
 
@@ -36,10 +36,10 @@ class IslandEngine final : public Engine {
   void post_locally(Message message, const Context& context, MessageDone done, Claim claim);
   void receive_from_any(const Message& message, const Context& context, MessageDone done);
 
-  Layout layout_;
-  Link link_;
-  Meeting meeting_;
-  Mail mail_;
+  IslandLayout layout_;
+  PeerMonitor monitor_;
+  HeaderExchange headers_;
+  RemoteMessages remote_messages_;
   FusedComposer fused_{*this};
   std::atomic<size_t> local_messages_ = 0;
   std::shared_ptr<HostEngine> local_;  // last, because its messages' callbacks use the rest

@@ -5,19 +5,19 @@
 #include <span>
 #include <vector>
 
-#include "group/islands/layout.h"
-#include "group/islands/link.h"
+#include "group/islands/island_layout.h"
+#include "group/islands/peer_monitor.h"
 
 namespace anynpu::group {
 
-// What the phases of one call share.
-struct Voyage {
+// What the steps of one call between islands share.
+struct IslandCall {
   // Runs a collective among the island's ranks.
   void run_locally(const Collective& collective) const;
 
-  const Layout& layout;
+  const IslandLayout& layout;
   Engine& local;
-  Link& link;
+  PeerMonitor& monitor;
   const Context& context;
 };
 
@@ -38,15 +38,15 @@ class Phase {
 
 // Each island reduces every part, and sends the result once, to the part's rank. `factors` are read
 // by send(), and are one per rank for PREMUL_SUM.
-std::unique_ptr<Phase> reduce_scatter_phase(const Voyage& voyage, int channel, Rewritten call,
-                                            const std::vector<double>& factors);
+std::unique_ptr<Phase> reduce_scatter_phase(const IslandCall& island_call, int channel,
+                                            Rewritten call, const std::vector<double>& factors);
 // Each part goes once to each island, and is passed on there.
-std::unique_ptr<Phase> all_gather_phase(const Voyage& voyage, int channel, Rewritten call);
+std::unique_ptr<Phase> all_gather_phase(const IslandCall& island_call, int channel, Rewritten call);
 // Down a binary tree of islands.
-std::unique_ptr<Phase> broadcast_phase(const Voyage& voyage, int channel, Rewritten call);
+std::unique_ptr<Phase> broadcast_phase(const IslandCall& island_call, int channel, Rewritten call);
 // Gather, scatter and all-to-all, straight from rank to rank. Between islands it leaves out the
 // parts of up to `skipped_bytes`.
-std::unique_ptr<Phase> pairwise_phase(const Voyage& voyage, int channel, Rewritten call,
+std::unique_ptr<Phase> pairwise_phase(const IslandCall& island_call, int channel, Rewritten call,
                                       size_t skipped_bytes = 0);
 
 }  // namespace anynpu::group

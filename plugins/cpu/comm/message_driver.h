@@ -1,5 +1,5 @@
 // Point-to-point messages. A thread that waits for one moves it; a background thread, started on
-// demand, moves those that nobody has attended to for a millisecond.
+// demand, moves those that nobody has waited for within a millisecond.
 #pragma once
 
 #include <atomic>
@@ -11,15 +11,16 @@
 #include <thread>
 
 #include "anynpu/plugin.h"
-#include "plugins/cpu/comm/messages.h"
 #include "plugins/cpu/comm/peers.h"
+#include "plugins/cpu/comm/ring_messages.h"
 
 namespace anynpu::cpu {
 
 // Thread-safe.
-class Mailbox : public std::enable_shared_from_this<Mailbox> {
+class MessageDriver : public std::enable_shared_from_this<MessageDriver> {
  public:
-  explicit Mailbox(std::shared_ptr<Peers> peers) : peers_(std::move(peers)), messages_(*peers_) {}
+  explicit MessageDriver(std::shared_ptr<Peers> peers)
+      : peers_(std::move(peers)), messages_(*peers_) {}
 
   void post(const anynpu_message& message, const anynpu_completion& completion, int64_t timeout_ms);
   void progress(const std::function<bool()>& finished, int64_t wait_ms);
@@ -31,26 +32,27 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   void check(const anynpu_message& message, bool any_source) const;
   template <typename Body>
   void update(const Body& body);
-  [[nodiscard]] uint64_t stamp() const;
+  [[nodiscard]] uint64_t event_count() const;
   void drive(const std::function<bool()>& finished, Clock::time_point until);
   void start_thread();
-  void summon_thread();
-  void tend();
+  // Has the background thread take over the pending messages, unless a caller soon does.
+  void request_thread();
+  void run_thread();
 
   std::shared_ptr<Peers> peers_;
   std::mutex mutex_;
-  Messages messages_;
-  Clock::time_point next_audit_;
+  RingMessages messages_;
+  Clock::time_point next_full_check_;
   std::atomic<size_t> pending_ = 0;
-  std::atomic<int> drivers_ = 0;  // callers inside progress()
+  std::atomic<int> waiting_callers_ = 0;  // callers inside progress()
 
   std::once_flag started_;
   std::thread thread_;
-  std::mutex nap_mutex_;
-  std::condition_variable nap_;
-  std::atomic<bool> summoned_ = false;
-  std::atomic<bool> dormant_ = false;
-  std::atomic<bool> closing_ = false;
+  std::mutex sleep_mutex_;
+  std::condition_variable wake_up_;
+  std::atomic<bool> is_requested_ = false;
+  std::atomic<bool> is_asleep_ = false;
+  std::atomic<bool> is_closing_ = false;
 };
 
 }  // namespace anynpu::cpu

@@ -14,11 +14,11 @@
 namespace anynpu::cpu {
 
 // The condition must be written and read with sequential consistency: then either the sleeper
-// sees the change or the ringer sees the sleeper. Zeroed memory is a valid bell.
-class Bell {
+// sees the change or the notifier sees the sleeper. Zeroed memory is a valid object.
+class SharedCondition {
  public:
   // Makes no system call unless somebody sleeps.
-  void ring() {
+  void notify_all() {
     uint32_t word = word_.load();
     // Adding 1 clears the mark. If another thread got there first, it wakes everyone.
     if ((word & kSleepers) != 0 && word_.compare_exchange_strong(word, word + 1)) {
