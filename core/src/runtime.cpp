@@ -105,7 +105,7 @@ bool Event::done() const {
 void Event::synchronize() const {
   const DeviceGuard guard(plugin_, device_);
   tracker_.wait_for_success(tracker_.copy_of(*recorded_after_));
-  tracker_.check_wait(nullptr, plugin_.runtime.event_synchronize(handle_));
+  tracker_.wait_in_plugin(nullptr, [&] { return plugin_.runtime.event_synchronize(handle_); });
 }
 
 bool Event::has_passed() const {
@@ -117,7 +117,7 @@ bool Event::has_passed() const {
 void Event::drain() const {
   const DeviceGuard guard(plugin_, device_);
   if (tracker_.wait_for_end(tracker_.copy_of(*recorded_after_))) return;
-  tracker_.check_wait(nullptr, plugin_.runtime.event_synchronize(handle_));
+  tracker_.wait_in_plugin(nullptr, [&] { return plugin_.runtime.event_synchronize(handle_); });
 }
 
 float Event::elapsed_ms(const Event& end) const {
@@ -134,7 +134,8 @@ void synchronize(const Context& context) {
   const DeviceGuard guard(context);
   WorkTracker& tracker = WorkTracker::of(context);
   tracker.wait_for_success(tracker.dependencies_of(context.stream));
-  tracker.check_wait(context.stream, context.plugin->runtime.stream_synchronize(context.stream));
+  tracker.wait_in_plugin(
+      context.stream, [&] { return context.plugin->runtime.stream_synchronize(context.stream); });
 }
 
 bool is_idle(const Context& context) {
@@ -148,21 +149,22 @@ void synchronize_device(const Plugin& plugin, int device) {
   const DeviceGuard guard(plugin, device);
   WorkTracker& tracker = WorkTracker::of(plugin, device);
   tracker.wait_for_success(tracker.dependencies_of_device());
-  tracker.check_wait(nullptr, plugin.runtime.device_synchronize());
+  tracker.wait_in_plugin(nullptr, [&] { return plugin.runtime.device_synchronize(); });
 }
 
 void drain(const Context& context) {
   const DeviceGuard guard(context);
   WorkTracker& tracker = WorkTracker::of(context);
   tracker.wait_for_end(tracker.dependencies_of(context.stream));
-  tracker.check_wait(context.stream, context.plugin->runtime.stream_synchronize(context.stream));
+  tracker.wait_in_plugin(
+      context.stream, [&] { return context.plugin->runtime.stream_synchronize(context.stream); });
 }
 
 void drain_device(const Plugin& plugin, int device) {
   const DeviceGuard guard(plugin, device);
   WorkTracker& tracker = WorkTracker::of(plugin, device);
   tracker.wait_for_end(tracker.dependencies_of_device());
-  tracker.check_wait(nullptr, plugin.runtime.device_synchronize());
+  tracker.wait_in_plugin(nullptr, [&] { return plugin.runtime.device_synchronize(); });
 }
 
 void wait_for(const Context& context, anynpu_stream* other) {

@@ -409,7 +409,7 @@ def _each_call(rank, size):
         lambda group: dist.all_gather_into_tensor(pair, x, group=group),
         lambda group: dist.reduce_scatter_tensor(x.clone(), pair, group=group),
         lambda group: dist.all_to_all_single(x.clone(), x, group=group),
-        lambda group: (dist.send, dist.recv)[rank](x, 1 - rank, group=group),
+        lambda group: (dist.send, dist.recv)[rank](pair, 1 - rank, group=group),
         lambda group: anynpu.matmul_all_reduce(x[:2], x, group=group),
         lambda group: anynpu.matmul_reduce_scatter(x[:2], x, group=group),
         lambda group: anynpu.all_gather_matmul(x[:2], x, group=group),
@@ -419,6 +419,7 @@ def _each_call(rank, size):
         dist.all_reduce(torch.ones(1))  # neither rank runs ahead of the other's injection
         group = dist.new_group([0, 1])
         try:
+            x.fill_(1), pair.fill_(1)  # an earlier failure may have taken them
             action(group)
             x[0, 0].item()
         finally:

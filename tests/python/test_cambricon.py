@@ -185,20 +185,21 @@ def test_a_strided_copy_may_span_more_than_int_max_on_the_mlu300():
 
 def _run_ahead_then_lose_a_peer(rank, size):
     x = torch.full((4,), rank + 1.0, device="npu")
-    if rank == 1:  # stays behind while rank 0 queues many more calls than it may have notifiers
+    if rank == 1:  # stays behind while rank 0 queues many calls
         dist.recv(torch.zeros(1), 0)
-    for _ in range(40):
+    for _ in range(300):
         dist.all_reduce(x, dist.ReduceOp.MAX)
     if rank == 0:
-        assert simulator.live()["notifier"] < 40 + 24  # the backend has one for each call
         dist.send(torch.zeros(1), 1)
+    for _ in range(1200):  # more calls than the card has notifiers
+        dist.all_reduce(x, dist.ReduceOp.MAX)
     assert x.tolist() == [2] * 4
 
     group = dist.new_group()
     if rank == 0:
         group.set_timeout(timedelta(milliseconds=200))
         dist.all_reduce(x, group=group)
-        with pytest.raises(RuntimeError, match=r"did not finish.*timed out"):
+        with pytest.raises(RuntimeError, match="all_reduce timed out"):
             x.cpu()  # must not hand out what the collective never wrote
     dist.all_reduce(x := torch.ones(1, device="npu"))
     assert x.item() == 2
@@ -307,7 +308,7 @@ def _fail_local_calls(rank, size):
 def use_group():
     group = dist.new_group()
     try:
-        x, both = torch.ones(2, device="npu"), torch.ones(4, device="npu")
+        x, both = torch.ones(1 << 16, device="npu"), torch.ones(2 << 16, device="npu")
         peer = 1 - dist.get_rank()
         dist.broadcast(x, 0, group)
         dist.reduce(x, 0, group=group)
@@ -315,7 +316,7 @@ def use_group():
         dist.reduce_scatter_single(x, both, group=group)
         swap = [
             dist.P2POp(dist.isend, x, peer, group),
-            dist.P2POp(dist.irecv, both[:2], peer, group),
+            dist.P2POp(dist.irecv, both[: len(x)], peer, group),
         ]
         for work in dist.batch_isend_irecv(swap):
             work.wait()

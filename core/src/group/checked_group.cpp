@@ -73,6 +73,7 @@ void CheckedGroup::break_group(const std::exception_ptr& error,
 
 void CheckedGroup::break_and_rethrow() {
   break_group(std::current_exception(), to_error(std::current_exception()).what());
+  engine_->note_raised();
   throw to_error(failure_);
 }
 

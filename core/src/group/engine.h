@@ -69,6 +69,8 @@ class Engine : public CollectiveRunner {
 
   // Throws a failure that was found in the background. Unlike check_health(), it looks for none.
   virtual void throw_if_broken() const {}
+  // The group's failure is being thrown to a caller.
+  virtual void note_raised() {}
   virtual void check_health() = 0;
   virtual std::vector<anynpu_peer_state> peer_states() = 0;
 

@@ -18,8 +18,10 @@ constexpr size_t kMostPendingWorks = 384;
 
 }  // namespace
 
-std::shared_ptr<Timeline> WorkTracker::open(const void* group, Timeline::Hooks hooks) {
-  auto timeline = std::make_shared<Timeline>(Timeline{.group = group, .hooks = std::move(hooks)});
+std::shared_ptr<Timeline> WorkTracker::open(std::shared_ptr<TimelineGroup> group,
+                                            Timeline::Hooks hooks) {
+  auto timeline =
+      std::make_shared<Timeline>(Timeline{.group = std::move(group), .hooks = std::move(hooks)});
   const Lock lock(mutex_);
   if (!is_watched_) std::thread([this] { watch(); }).detach();
   is_watched_ = true;
@@ -31,6 +33,8 @@ void WorkTracker::close(Timeline& timeline) {
   const Lock lock(mutex_);
   std::swap(hooks, timeline.hooks);
   std::erase_if(timelines_, [&](const auto& open) { return open.get() == &timeline; });
+  stop_raising(
+      [&](const Timeline& failed) { return &failed == &timeline && failed.group->was_raised; });
   if (!timelines_.empty()) return;
   poll();
   const std::lock_guard spares(spare_mutex_);
@@ -303,15 +307,18 @@ void WorkTracker::start_afresh() {
     backoff.pause();
     lock.lock();
   }
-  const auto is_known = [](const Timeline& failed) {
-    return failed.was_raised || !failed.lost_host_copy;
-  };
+  stop_raising(
+      [](const Timeline& failed) { return failed.group->was_raised || !failed.lost_host_copy; });
+}
+
+void WorkTracker::stop_raising(const std::function<bool(const Timeline&)>& is_old_news) {
   for (auto& [stream, state] : streams_) {
-    const Timeline* failed = state.after.failed();
-    if (failed != nullptr && is_known(*failed) && state.blocked_by.empty())
-      state.after.drop_failed();
+    if (!state.blocked_by.empty()) continue;
+    std::erase_if(state.after.items, [&](const Dependencies::Item& item) {
+      return item.timeline->failure && is_old_news(*item.timeline);
+    });
   }
-  if (device_failure_ && is_known(*device_failure_)) device_failure_.reset();
+  if (device_failure_ && is_old_news(*device_failure_)) device_failure_.reset();
 }
 
 }  // namespace anynpu

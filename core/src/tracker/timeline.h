@@ -2,6 +2,7 @@
 // lock.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -37,6 +38,11 @@ struct Dependencies {
 // One of the plugin's events; it goes back to the tracker for reuse.
 using PooledEvent = std::shared_ptr<anynpu_event>;
 
+// Shared by the timelines of one process group, which fail together.
+struct TimelineGroup {
+  std::atomic<bool> was_raised = false;  // a caller has been told of the failure
+};
+
 // A work has succeeded once the device has done it, the SDK has reported no error and the ranks
 // have confirmed its call. When one fails, so do all the later ones.
 struct Timeline {
@@ -65,7 +71,7 @@ struct Timeline {
 
   [[nodiscard]] uint64_t queued() const { return succeeded + pending.size(); }
 
-  const void* group = nullptr;  // equal for the timelines that fail together
+  std::shared_ptr<TimelineGroup> group;
   Hooks hooks;
   std::deque<Work> pending;
   uint64_t succeeded = 0;
@@ -78,7 +84,6 @@ struct Timeline {
   RunningClock::time_point failed_at;
   int blocked_streams = 0;      // that may still hold failed work
   bool lost_host_copy = false;  // no read of that memory can be checked
-  bool was_raised = false;
 };
 
 }  // namespace anynpu

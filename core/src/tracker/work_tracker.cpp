@@ -84,10 +84,10 @@ WorkTracker::StreamState& WorkTracker::begin_launch(Lock& lock, anynpu_stream* s
   wait_until_unblocked(
       lock, [&] { return state.blocked_by.empty() ? nullptr : state.blocked_by.front().get(); });
   for (const auto& [timeline, count] : state.after.items) {
-    if (timeline->lost_host_copy && !timeline->was_raised) raise(*timeline);
+    if (timeline->lost_host_copy && !timeline->group->was_raised) raise(*timeline);
   }
   state.after.drop_failed();
-  if (device_failure_ && device_failure_->was_raised) device_failure_.reset();
+  if (device_failure_ && device_failure_->group->was_raised) device_failure_.reset();
   ++state.launches;
   return state;
 }
@@ -106,7 +106,7 @@ void WorkTracker::wait_until_unblocked(Lock& lock, const std::function<Timeline*
 }
 
 void WorkTracker::raise(Timeline& failed) {
-  failed.was_raised = true;
+  failed.group->was_raised = true;
   throw Error(*failed.failure);
 }
 
@@ -179,10 +179,11 @@ Dependencies WorkTracker::dependencies_of(anynpu_stream* stream) {
   return after;
 }
 
-Dependencies WorkTracker::prerequisites_of(const Context& context, const void* group) {
+Dependencies WorkTracker::prerequisites_of(const Context& context, const TimelineGroup& group) {
   const Launch new_work(context);
   Dependencies after = dependencies_of(context.stream);
-  std::erase_if(after.items, [&](const auto& item) { return item.timeline->group == group; });
+  std::erase_if(after.items,
+                [&](const auto& item) { return item.timeline->group.get() == &group; });
   return after;
 }
 
@@ -262,12 +263,16 @@ bool WorkTracker::query_locked(anynpu_stream* stream, anynpu_event* event) {
   return done != 0;
 }
 
-void WorkTracker::check_wait(anynpu_stream* stream, anynpu_status status) {
+void WorkTracker::wait_in_plugin(anynpu_stream* stream,
+                                 const std::function<anynpu_status()>& wait) {
   try {
-    plugin_.check(status);
+    plugin_.check(wait());
   } catch (const Error& error) {
-    const Lock lock(mutex_);
-    suspect(stream, error);
+    {
+      const Lock lock(mutex_);
+      suspect(stream, error);
+    }
+    wait();  // the caller is about to free the work's buffers, so a wait that can succeed must
     throw;
   }
 }

@@ -57,7 +57,7 @@ class WorkTracker {
   [[nodiscard]] Dependencies copy_of(const Dependencies& recorded_after);
   [[nodiscard]] Dependencies dependencies_of(anynpu_stream* stream);
   // Those of new work on the stream that belong to other groups.
-  [[nodiscard]] Dependencies prerequisites_of(const Context& context, const void* group);
+  [[nodiscard]] Dependencies prerequisites_of(const Context& context, const TimelineGroup& group);
   [[nodiscard]] Dependencies dependencies_of_device();
 
   // These two throw if one of the works has failed.
@@ -71,7 +71,7 @@ class WorkTracker {
   // A fault of the device may show only once, to whoever asks first, so all queries go through
   // here. `stream` is null if it is not known.
   bool query(anynpu_stream* stream, anynpu_event* event);
-  void check_wait(anynpu_stream* stream, anynpu_status status);
+  void wait_in_plugin(anynpu_stream* stream, const std::function<anynpu_status()>& wait);
 
   void lose(const void* data, size_t bytes, const Error& cause);
   void reuse(const void* data, size_t bytes);
@@ -79,8 +79,9 @@ class WorkTracker {
 
   // ---- Communication: communication.cpp ----
 
-  std::shared_ptr<Timeline> open(const void* group, Timeline::Hooks hooks);
-  // The timeline has failed or has no pending work.
+  std::shared_ptr<Timeline> open(std::shared_ptr<TimelineGroup> group, Timeline::Hooks hooks);
+  // The timeline has failed or has no pending work. If its failure has been raised, streams stop
+  // raising it.
   void close(Timeline& timeline);
 
   // Makes the stream wait for the timeline's work so far.
@@ -148,6 +149,7 @@ class WorkTracker {
   void check_progress(Lock& lock, Timeline& timeline);
   void fail_locked(const std::shared_ptr<Timeline>& timeline, const Error& error);
   void lose_segments(StreamState& state, const std::shared_ptr<Timeline>& cause);
+  void stop_raising(const std::function<bool(const Timeline&)>& is_old_news);
   void unblock(anynpu_stream* stream, StreamState& state);
 
   const Plugin& plugin_;

@@ -95,7 +95,7 @@ bool CallLauncher::is_supported(const Op& op, const Context& context) const {
 void CallLauncher::begin_call(std::string_view name, CallComparer::Call call,
                               const Context& context) {
   health_->check();
-  call.prerequisites = WorkTracker::of(context).prerequisites_of(context, health_.get());
+  call.prerequisites = WorkTracker::of(context).prerequisites_of(context, *health_->timelines());
   call_ = {.name = name, .number = comparer_.submit(std::move(call))};
   is_call_tracked_ = false;
   if (plugin_.has(ANYNPU_HOST_MEMORY)) comparer_.wait_for_confirmation(context);

@@ -36,8 +36,8 @@ std::shared_ptr<Communicator> Communicator::adopt(const Plugin& plugin, int devi
                 health->fail_from_device(problem, is_final ? Milliseconds(0) : kTimeToFindCause);
             log(ANYNPU_LOG_WARNING, std::format("a process group has failed: {}", failure.what()));
           }};
-  made->launched_ = made->tracker_.open(health.get(), hooks);
-  made->gated_ = made->tracker_.open(health.get(), hooks);
+  made->launched_ = made->tracker_.open(health->timelines(), hooks);
+  made->gated_ = made->tracker_.open(health->timelines(), hooks);
   health->add(made);
   return made;
 }

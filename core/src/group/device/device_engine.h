@@ -34,6 +34,7 @@ class DeviceEngine final : public Engine {
 
   void abort(const std::string& reason) noexcept override { launcher_->abort(reason); }
   void throw_if_broken() const override { health_.check(); }
+  void note_raised() override { health_.timelines()->was_raised = true; }
   void check_health() override;
   std::vector<anynpu_peer_state> peer_states() override { return health_.host().peer_states(); }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "group/engine.h"
+#include "tracker/timeline.h"
 
 namespace anynpu::group {
 
@@ -21,6 +22,7 @@ class GroupHealth {
 
   // The same ranks on the host plugin, for this group's use alone.
   [[nodiscard]] Engine& host() const { return *host_; }
+  [[nodiscard]] const std::shared_ptr<TimelineGroup>& timelines() const { return timelines_; }
 
   void add(const std::shared_ptr<Communicator>& communicator);
   // Tells the peers and aborts the communicators. Returns the first failure.
@@ -35,6 +37,7 @@ class GroupHealth {
 
  private:
   std::shared_ptr<Engine> host_;
+  std::shared_ptr<TimelineGroup> timelines_ = std::make_shared<TimelineGroup>();
   std::mutex mutex_;
   std::vector<std::weak_ptr<Communicator>> communicators_;
   std::optional<Error> failure_;  // set once, before `is_broken_`
