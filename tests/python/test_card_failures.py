@@ -85,6 +85,8 @@ def _destroys_before_reading(rank, size):
         dist.all_reduce(total)
         dist.destroy_process_group()
         total.cpu()
+    with pytest.raises(DistBackendError, match="rank 1"):
+        total.cpu()
     return "raised"
 
 
@@ -148,6 +150,7 @@ def test_ranks_that_disagree_say_who_asked_for_what(plugin):
         (message, [ones(4).bfloat16(), ones(4).half()], r"sent bfloat16\[4\].*float16\[4\]"),
         (message, [ones(large), ones(large).int()], "sent float32.*receive int32"),
         (message, [ones(large), ones(4)], "too small"),
+        (message, [ones(0), ones(4)], r"sent float32\[0\].*receive float32\[4\]"),
     ]:
         group = dist.new_group()
         with pytest.raises(DistBackendError, match=f"the ranks disagree.*{text}"):

@@ -71,11 +71,11 @@ def test_messages_pass_collectives_and_need_no_timing(plugin):
             receive.wait()
             assert inbox.cpu().eq(2 - rank).all()
 
-    # As on the CPU, a small send needs no receive, and a shorter message leaves the rest as it was.
-    for sent in (full(16384, rank + 1), full(0, 0)):
-        dist.send(sent, 1 - rank)
-        dist.recv(inbox := full(16385, 9), 1 - rank)
-        assert inbox.tolist() == [2 - rank] * len(sent) + [9] * (16385 - len(sent))
+    # As on the CPU, a small send needs no receive, and a tagged one may be shorter than it.
+    for count, spare, tag in [(16384, 0, 0), (0, 0, 0), (5, 1, 1), (0, 3, 1)]:
+        dist.send(full(count, rank + 1), 1 - rank, tag=tag)
+        dist.recv(inbox := full(count + spare, 9), 1 - rank, tag=tag)
+        assert inbox.tolist() == [2 - rank] * count + [9] * spare
 
     anynpu.reset_stats()
     inboxes = [full(LARGE, 0) for _ in range(3)]

@@ -80,7 +80,7 @@ class Run:
         self.works[f"{name} isend"] = self.groups[group].send([tensor], target, tag)
 
     def irecv(self, name, group, tag, count, is_strided, source):
-        tensor = self.results[name] = self.values("inbox", count + 1, is_strided)
+        tensor = self.results[name] = self.values("inbox", count + (tag > 0), is_strided)
         self.works[f"{name} irecv"] = dist.irecv(tensor, source, self.groups[group], tag)
 
     def collective(self, name, group, kind, count, root, async_op):

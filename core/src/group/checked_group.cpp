@@ -6,6 +6,7 @@
 #include "anynpu/ops.h"
 #include "anynpu/workspace.h"
 #include "group/checks.h"
+#include "tracker/work_tracker.h"
 
 namespace anynpu::group {
 namespace {
@@ -14,6 +15,20 @@ Counter& counter_for(const Message& message) {
   static Counter& sends = counter("send");
   static Counter& receives = counter("recv");
   return message.is_send != 0 ? sends : receives;
+}
+
+void lose_outputs(const Collective& c, const Place& place, const Context& context,
+                  const Error& cause) {
+  if (c.kind == ANYNPU_BROADCAST && c.root == place.rank) return;
+  for (const Span& part : recv_parts(c, place)) {
+    WorkTracker::of(context).lose(part.data, part.count * size_of(c.dtype), cause);
+  }
+}
+
+void lose_outputs(const Op& op, const Place& /*place*/, const Context& context, const Error& cause) {
+  for (const Tensor& output : outputs_of(op)) {
+    WorkTracker::of(context).lose(output.data, extent_bytes(output), cause);
+  }
 }
 
 }  // namespace
@@ -107,9 +122,15 @@ Route CheckedGroup::run_checked(const Call& call, const Signature& signature,
     Recording recording(
         call, context,
         {.group = id_, .sequence = sequence_++, .rank = rank(), .labels = log_->place.labels});
-    const Route taken = body();
-    recording.finish(taken);
-    return taken;
+    try {
+      const Route taken = body();
+      recording.finish(taken);
+      return taken;
+    } catch (const Error& error) {
+      // Whether the failure is found before or after the launch, the result can't be read.
+      if (size() > 1 && !plugin_.has(ANYNPU_HOST_MEMORY)) lose_outputs(call, log_->place, context, error);
+      throw;
+    }
   });
   counter(call.kind).add(route);
   return route;

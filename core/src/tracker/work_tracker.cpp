@@ -43,7 +43,7 @@ void WorkTracker::Launch::reads(const void* data, size_t bytes) {
   lock.unlock();
   // Another library reuses its memory unseen, so what is known of that may be out of date.
   if (!cause || !Allocator::of(*context_.plugin, context_.device).contains(data)) return;
-  anynpu::fail(cause->status(), "a tensor depends on communication that failed: {}", cause->what());
+  anynpu::fail(ANYNPU_ABORTED, "a tensor depends on communication that failed: {}", cause->what());
 }
 
 void WorkTracker::Launch::reads(std::span<const Tensor> tensors) {

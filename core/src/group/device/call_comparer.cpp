@@ -20,7 +20,7 @@ uint64_t hash_of(const Value& value) {
   return std::hash<std::string_view>()({reinterpret_cast<const char*>(&value), sizeof(value)});
 }
 
-bool is_offer(const CallComparer::Call& call) {
+bool offers_to_fuse(const CallComparer::Call& call) {
   return call.signature.common.family == Signature::Family::kOffer;
 }
 
@@ -89,12 +89,12 @@ CallComparer::Slots CallComparer::own_slots() const {
   for (size_t i = 0; i < kSlots && compared_ + i < calls_.size(); ++i) {
     const Call& call = calls_[compared_ + i];
     slots[i] = {.present = 1,
-                .offers = is_offer(call) ? 1U : 0U,
+                .offers = offers_to_fuse(call) ? 1U : 0U,
                 .hash = hash_of(call.signature.common) + call.signature.balance,
                 .vote = call.vote != 0 ? hash_of(call.vote) : 0};
   }
   for (size_t i = 0, slot = 0; i < ready_ && slot < kSlots; ++i) {
-    if (!is_offer(calls_[i])) slots[slot++].ready = 1;
+    if (!offers_to_fuse(calls_[i])) slots[slot++].ready = 1;
   }
   return slots;
 }
@@ -106,7 +106,7 @@ const CallComparer::Call* CallComparer::take_sums(const Slots& own, const Slots&
   for (size_t i = 0; i < kSlots && sums[i].present == ranks; ++i) {
     const Call& call = calls_[compared_];
     const bool has_offers = sums[i].offers != 0;
-    if (has_offers && !is_offer(call)) break;
+    if (has_offers && !offers_to_fuse(call)) break;
     if (!has_offers && sums[i].hash != ranks * (own[i].hash - call.signature.balance)) {
       disputed = &call;
       break;
@@ -116,7 +116,7 @@ const CallComparer::Call* CallComparer::take_sums(const Slots& own, const Slots&
     if (has_offers) break;  // the slots after it are out of step
   }
   for (size_t slot = 0; compared_ > 0; --compared_, ++confirmed_) {
-    if (!is_offer(calls_.front()) && (slot == kSlots || sums[slot++].ready != ranks)) break;
+    if (!offers_to_fuse(calls_.front()) && (slot == kSlots || sums[slot++].ready != ranks)) break;
     calls_.pop_front();
     ready_ -= ready_ > 0 ? 1 : 0;
   }

@@ -45,7 +45,7 @@ struct OwnedOp {
 template <typename Call>
 using Owned = std::conditional_t<std::is_same_v<Call, Op>, OwnedOp, OwnedCollective>;
 
-size_t bytes_of(const Signature& signature) {
+size_t call_bytes(const Signature& signature) {
   const auto& call = signature.common;
   const int64_t count =
       signature.sent + signature.received + (call.sizes[0] * std::max<int64_t>(call.sizes[1], 1));
@@ -57,7 +57,7 @@ size_t kind_of(const Signature& signature) {
   const auto& call = signature.common;
   return boost::hash_value(std::tuple(static_cast<int>(call.family), call.kind, int{call.dtype},
                                       int{call.reduce}, call.root, call.splits != 0,
-                                      std::bit_width(bytes_of(signature))));
+                                      std::bit_width(call_bytes(signature))));
 }
 
 }  // namespace
@@ -99,7 +99,7 @@ Route DeviceEngine::dispatch(const Call& call, const Signature& signature, bool 
   const auto launch = [launcher = launcher_, owned = Owned<Call>(call, place())](
                           const Context& own) { return launcher->launch_call(owned.call(), own); };
   const auto has_room = [&] {
-    return device_info(plugin_, device_).free_bytes > kRoomToDefer + (4 * bytes_of(signature));
+    return device_info(plugin_, device_).free_bytes > kRoomToDefer + (4 * call_bytes(signature));
   };
   if (!would_wait || !context.may_defer || !launch_thread_.has_gate() ||
       (is_first && !has_room())) {

@@ -12,7 +12,7 @@ constexpr size_t kMostBufferedBytes = 32 << 20;
 // What a buffered send costs beside its data.
 constexpr size_t kBytesOfBookkeeping = 512;
 
-size_t bytes_of(const Message& message) { return message.buffer.count * size_of(message.dtype); }
+size_t buffer_bytes(const Message& message) { return message.buffer.count * size_of(message.dtype); }
 
 }  // namespace
 
@@ -48,7 +48,7 @@ class DeviceMessages::Pending {
     if (error && !shared_->is_closing) {
       shared_->timelines->was_raised = true;
       if (message.is_send == 0)
-        tracker_.lose(message.buffer.data, bytes_of(message), to_error(error));
+        tracker_.lose(message.buffer.data, buffer_bytes(message), to_error(error));
     }
     if (is_large) --shared_->large_messages;
     std::exchange(done, nullptr)(message.peer, error);
@@ -79,7 +79,7 @@ DeviceMessages::DeviceMessages(const Plugin& plugin, int device,
 
 DeviceMessages::~DeviceMessages() {
   shared_->is_closing = true;
-  worker_.stop();
+  worker_.stop(kLongestTimeout);  // its steps use this object, and none waits for a peer
   if (shared_->large_messages > 0) {
     health_->fail({ANYNPU_ABORTED, "the group was destroyed with unfinished messages"});
   }
@@ -90,7 +90,7 @@ Route DeviceMessages::post(const Message& message, const Context& context, Messa
   const auto pending = std::make_shared<Pending>(message, context, shared_);
   {
     WorkTracker::Launch launch(context);
-    if (message.is_send != 0) launch.reads(message.buffer.data, bytes_of(message));
+    if (message.is_send != 0) launch.reads(message.buffer.data, buffer_bytes(message));
     pending->ready->record(context.stream);
   }
   pending->done = std::move(done);
@@ -101,7 +101,7 @@ Route DeviceMessages::post(const Message& message, const Context& context, Messa
                  {0, message.peer, message.tag, ANYNPU_UINT8, {&pending->header, sizeof(Header)}},
                  &DeviceMessages::check_header);
   }
-  return bytes_of(message) <= kLargestSmallMessage ? Route::kHost : Route::kNative;
+  return buffer_bytes(message) <= kLargestSmallMessage ? Route::kHost : Route::kNative;
 }
 
 void DeviceMessages::progress(const std::function<bool()>& finished, Milliseconds at_most) {
@@ -211,6 +211,14 @@ void DeviceMessages::check_header(const PendingPtr& pending) {
   const Place& place = health_->host().place();
   check_fits(header.dtype, header.bytes(), message, place.labels[message.peer],
              place.labels[place.rank]);
+  // As with the vendors' libraries, for which programs without tags are written.
+  if (message.tag == 0 && header.count != message.buffer.count) {
+    fail(ANYNPU_MISMATCH,
+         "the ranks disagree: rank {0} sent {2}[{3}]; rank {1} asked to receive {2}[{4}], and on a "
+         "card a message without a tag must fill its receive",
+         place.labels[message.peer], place.labels[place.rank], name_of(message.dtype), header.count,
+         message.buffer.count);
+  }
   wait_until_ready(pending);
 }
 

@@ -5,11 +5,6 @@
 #include "warn.h"
 
 namespace anynpu::group {
-namespace {
-
-constexpr std::chrono::seconds kStopTime{3};
-
-}  // namespace
 
 void WorkerThread::Inbox::post(Job job) {
   const std::lock_guard lock(mutex_);
@@ -44,7 +39,7 @@ void WorkerThread::Inbox::work() {
   }
 }
 
-void WorkerThread::stop() {
+void WorkerThread::stop(std::chrono::milliseconds patience) {
   Inbox& inbox = *inbox_;
   std::unique_lock lock(inbox.mutex_);
   inbox.is_stopped_ = true;
@@ -52,7 +47,7 @@ void WorkerThread::stop() {
   std::thread thread = std::move(inbox.thread_);
   if (!thread.joinable()) return;
   const bool has_ended = thread.get_id() != std::this_thread::get_id() &&
-                         inbox.changed_.wait_for(lock, kStopTime, [&] {
+                         inbox.changed_.wait_for(lock, patience, [&] {
                            return inbox.jobs_.empty() && !inbox.is_running_a_job_;
                          });
   lock.unlock();

@@ -53,8 +53,8 @@ class WorkerThread {
 
   void post(Job job) const { inbox_->post(std::move(job)); }
   [[nodiscard]] const std::shared_ptr<Inbox>& inbox() const { return inbox_; }
-  // Gives the jobs so far a few seconds, and then leaves the thread behind.
-  void stop();
+  // Gives the jobs so far that long, and then leaves the thread behind.
+  void stop(std::chrono::milliseconds patience = std::chrono::seconds(3));
 
  private:
   std::shared_ptr<Inbox> inbox_;
