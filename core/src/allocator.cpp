@@ -28,6 +28,7 @@ constexpr size_t kSegmentStep = 2 * kMiB;
 constexpr size_t kResidentSlack = 8 * kMiB;
 // As in glibc's malloc, larger blocks go back to the system when they are freed.
 constexpr size_t kKeptScratch = 32 * kMiB;
+constexpr size_t kKeptResults = 4;
 constexpr size_t kLargestRequest = size_t{1} << 60;  // so that rounding cannot overflow
 
 constexpr auto kGauges = std::to_array({&MemoryStats::blocks, &MemoryStats::requested_bytes,
@@ -82,6 +83,7 @@ struct Allocator::State {
   const Plugin& plugin;
   const int device;
   const Purpose purpose;
+  size_t largest_freed = 0;  // of results
   const bool pinned = purpose == Purpose::kPinned;
   const bool host_memory = plugin.has(ANYNPU_HOST_MEMORY);
   Allocator* older = nullptr;  // the list of all allocators
@@ -203,9 +205,15 @@ struct Allocator::State {
     if (segment.kind.small) small_segment_bytes -= segment.size;
   }
 
-  // Follows each free of a scratch block. Takes over the held mutex.
-  void trim_scratch(size_t freed, std::unique_lock<std::mutex> lock) {
-    const size_t spare = freed > kKeptScratch ? 0 : kKeptScratch + kResidentSlack;
+  // Comes before each free of a result, and returns how many bytes of holes may stay in RAM.
+  size_t spare_after_result(const Block& block) {
+    if (block.size >= kKeptScratch) ResidentPages::offer(block.data, block.size);
+    largest_freed = std::max(largest_freed, block.size);
+    return (kKeptResults * largest_freed) + kResidentSlack;
+  }
+
+  // Follows each free of a scratch block or result. Takes over the held mutex.
+  void trim(size_t freed, size_t spare, std::unique_lock<std::mutex> lock) {
     const size_t limit = stats.allocated_bytes.current + spare;
     if (freed > kLargestSmallBlock && resident.bytes() > limit) discard_holes(limit);
     if (stats.blocks.current > 0 || small_segment_bytes <= kResidentSlack) return;
@@ -282,6 +290,7 @@ Allocator& Allocator::pinned(const Plugin& plugin, int device) {
 }
 
 Allocator& Allocator::scratch(const Plugin& plugin) { return find(plugin, 0, Purpose::kScratch); }
+Allocator& Allocator::results(const Plugin& plugin) { return find(plugin, 0, Purpose::kResults); }
 
 void* Allocator::allocate(size_t bytes, anynpu_stream* stream) {
   if (bytes == 0) return nullptr;
@@ -335,8 +344,12 @@ bool Allocator::free(void* data) noexcept {
     lock.lock();
   }
   const size_t freed = loan.block->size;
+  const bool is_result = state.purpose == Purpose::kResults;
+  const size_t spare = is_result              ? state.spare_after_result(*loan.block)
+                       : freed > kKeptScratch ? 0
+                                              : kKeptScratch + kResidentSlack;
   state.drop_hold(loan.block);
-  if (state.purpose == Purpose::kScratch) state.trim_scratch(freed, std::move(lock));
+  if (is_result || state.purpose == Purpose::kScratch) state.trim(freed, spare, std::move(lock));
   return true;
 }
 

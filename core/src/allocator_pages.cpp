@@ -26,6 +26,12 @@ void ResidentPages::discard(const void* data, size_t size, size_t keep) {
   }
 }
 
+void ResidentPages::offer(const void* data, size_t size) {
+  const uintptr_t first = page_of(data, kPageSize - 1);
+  madvise(reinterpret_cast<void*>(first * kPageSize), (page_of(data, size) - first) * kPageSize,
+          MADV_FREE);
+}
+
 void ResidentPages::forget(const void* data, size_t size) {
   pages_.erase(pages_.lower_bound(page_of(data, 0)), pages_.upper_bound(page_of(data, size - 1)));
 }

@@ -18,6 +18,8 @@ class ResidentPages {
   // Gives the system pages that lie wholly in the range, from its end, until at most `keep` bytes
   // are resident. Their contents are lost.
   void discard(const void* data, size_t size, size_t keep);
+  // Lets the system take the whole pages in the range if it runs short, until they are written.
+  static void offer(const void* data, size_t size);
   // For a segment that is no longer ours.
   void forget(const void* data, size_t size);
 

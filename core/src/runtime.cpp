@@ -1,6 +1,7 @@
 #include "anynpu/runtime.h"
 
 #include "anynpu/allocator.h"
+#include "ops/known_answers.h"
 #include "tracker/work_tracker.h"
 #include "warn.h"
 
@@ -43,6 +44,7 @@ DeviceGuard::~DeviceGuard() {
 Stream::Stream(const Plugin& plugin, int device, bool high_priority)
     : plugin_(plugin), device_(device) {
   const DeviceGuard guard(plugin, device);
+  check_known_answers(plugin, device);  // a wrong device fails here, before a job builds on it
   plugin.check(plugin.runtime.stream_create(high_priority ? 1 : 0, &handle_));
 }
 

@@ -136,6 +136,8 @@ static int64_t dense_floats(const anynpu_tensor* tensor) {
   return tensor->dtype == ANYNPU_FLOAT32 ? count : -1;
 }
 
+/* The host has checked the op against its row of the op table, and will try this kernel on known
+ * answers before it relies on it. */
 static int supports(const anynpu_op* op) {
   return op->kind == ANYNPU_OP_ELTWISE && op->reduce == ANYNPU_SUM && op->input_count == 2 &&
          op->scalar_count == 0 && dense_floats(&op->inputs[0]) >= 0 &&

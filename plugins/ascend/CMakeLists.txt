@@ -1,7 +1,7 @@
 set(ANYNPU_CANN_GE "" CACHE PATH "Root of a CANN installation: builds graph mode against it")
 set(ANYNPU_CHECK_CANN "" CACHE STRING "CANN include folders: checks our declarations against them")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp ops/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp kernels/*.cpp)
 anynpu_add_plugin(ascend ${sources} sdk/sdk.cpp)
 set_property(SOURCE graph.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(anynpu_ascend PRIVATE ${PROJECT_SOURCE_DIR})

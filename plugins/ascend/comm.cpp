@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "anynpu/plugin_support.h"
-#include "plugins/ascend/cleanup.h"
+#include "anynpu/sdk_calls.h"
 #include "plugins/ascend/tables.h"
 
 namespace anynpu::ascend {
@@ -129,7 +129,7 @@ void apply_settings(const Profile& profile) {
 void destroy(anynpu_comm* comm) {
   const std::unique_ptr<anynpu_comm> owned(comm);
   Device& device = *comm->device;
-  Cleanup cleanup;
+  sdk::Cleanup cleanup;
   std::optional<DeviceScope> scope;
   cleanup.run([&] { scope.emplace(device); });
   cleanup.run([&] { call_hccl(cann().hccl.HcclCommDestroy, comm->handle); });

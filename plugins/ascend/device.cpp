@@ -59,16 +59,12 @@ void Device::make_current() {
   is_configured_ = true;
 }
 
-DeviceScope::DeviceScope(Device& device)
-    : previous_(get_or(cann().acl.aclrtGetCurrentContext, aclrtContext{})) {
+std::optional<aclrtContext> enter_device(Device& device) {
+  aclrtContext previous = get_or(cann().acl.aclrtGetCurrentContext, aclrtContext{});
   device.make_current();
+  return previous != nullptr ? std::optional(previous) : std::nullopt;
 }
 
-DeviceScope::~DeviceScope() {
-  if (previous_ == nullptr) return;
-  const anynpu_status status =
-      support::catch_errors([&] { call_acl(cann().acl.aclrtSetCurrentContext, previous_); });
-  if (status != ANYNPU_OK) support::log(ANYNPU_LOG_WARNING, support::last_error());
-}
+void restore_context(aclrtContext context) { call_acl(cann().acl.aclrtSetCurrentContext, context); }
 
 }  // namespace anynpu::ascend

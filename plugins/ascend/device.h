@@ -32,16 +32,9 @@ class Device {
   bool is_configured_ = false;
 };
 
-// Makes a device current, then restores the thread's context: other libraries cache it.
-class DeviceScope {
- public:
-  explicit DeviceScope(Device& device);
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope();
-
- private:
-  aclrtContext previous_ = nullptr;
-};
+// The thread's context is restored afterwards, since other libraries cache it.
+std::optional<aclrtContext> enter_device(Device& device);
+void restore_context(aclrtContext context);
+using DeviceScope = sdk::DeviceScope<aclrtContext, enter_device, restore_context>;
 
 }  // namespace anynpu::ascend

@@ -4,10 +4,10 @@
 #include <mutex>
 #include <set>
 
-#include "plugins/ascend/cleanup.h"
+#include "anynpu/sdk_calls.h"
 #include "plugins/ascend/device.h"
 #include "plugins/ascend/ge/interface.h"
-#include "plugins/ascend/ops/aclnn.h"
+#include "plugins/ascend/kernels/aclnn.h"
 #include "plugins/ascend/tables.h"
 
 namespace anynpu::ascend {
@@ -54,7 +54,7 @@ class Engine {
   }
 
   void destroy(anynpu_graph* graph) const {
-    Cleanup cleanup;
+    sdk::Cleanup cleanup;
     std::optional<DeviceScope> scope;
     cleanup.run([&] { scope.emplace(Device::at(device_)); });
     cleanup.run([&] { check(library_->graph.destroy(graph)); });

@@ -9,7 +9,6 @@ namespace anynpu::ascend {
 
 extern const anynpu_runtime_table kRuntimeTable;
 extern const anynpu_comm_table kCommTable;
-extern const anynpu_ops_table kOpsTable;
 extern const anynpu_graph_table kGraphTable;
 
 // Where graphs run, for people to read.

@@ -37,7 +37,7 @@ void Communicator::check_health() {
   use([](cnclComm_t handle) {
     const cnclResult_t state = neuware().cnclGetCommAsyncError(handle);
     if (state != cnclResult_t{} && state != CNCL_RET_ASYNC_IN_PROGRESS) {
-      raise("cnclGetCommAsyncError", state);
+      throw error_of("cnclGetCommAsyncError", state);
     }
   });
 }

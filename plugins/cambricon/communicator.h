@@ -8,7 +8,7 @@
 #include <optional>
 #include <thread>
 
-#include "plugins/cambricon/neuware.h"
+#include "plugins/cambricon/sdk/sdk.h"
 
 namespace anynpu::cambricon {
 

@@ -1,7 +1,7 @@
 // Cambricon MLU cards, through Neuware.
 #include <array>
 
-#include "plugins/cambricon/neuware.h"
+#include "plugins/cambricon/kernels/kernels.h"
 #include "plugins/cambricon/tables.h"
 
 namespace anynpu::cambricon {
@@ -12,12 +12,6 @@ constexpr std::array kOptions{anynpu_option{.name = "sdk_path", .type = ANYNPU_O
 void init(const anynpu_host* host) {
   support::host = host;
   load_neuware();
-  unsigned devices = 0;
-  call(&Cnrt::cnrtGetDeviceCount, &devices);
-  if (devices == 0) {
-    fail(ANYNPU_UNAVAILABLE,
-         "CNRT sees no MLU. Check the driver, CN_VISIBLE_DEVICES and MLU_VISIBLE_DEVICES.");
-  }
 }
 
 const char* describe() { return neuware().description.c_str(); }
@@ -33,7 +27,7 @@ const anynpu_plugin kPlugin{.abi_major = ANYNPU_ABI_MAJOR,
                             .describe = describe,
                             .runtime = &kRuntimeTable,
                             .comm = &kCommTable,
-                            .ops = &kOpsTable};
+                            .ops = &support::kOpsTable<kKernels>};
 
 }  // namespace
 }  // namespace anynpu::cambricon

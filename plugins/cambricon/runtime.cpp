@@ -1,6 +1,5 @@
 // Devices, memory, queues and notifiers, on CNRT.
-#include "plugins/cambricon/device.h"
-#include "plugins/cambricon/neuware.h"
+#include "plugins/cambricon/sdk/sdk.h"
 #include "plugins/cambricon/tables.h"
 
 namespace anynpu::cambricon {
@@ -49,7 +48,6 @@ void set_bytes(void* to, uint8_t value, size_t bytes, cnrtQueue_t queue) {
 }
 
 void stream_create(int32_t high_priority, cnrtQueue_t* queue) {
-  Device::current();  // a device that gives wrong answers fails here, before a job builds on it
   if (high_priority == 0) return call(&Cnrt::cnrtQueueCreate, queue);
   int least = 0;
   int greatest = 0;

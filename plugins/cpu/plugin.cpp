@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "anynpu/plugin_support.h"
+#include "anynpu/kernel_table.h"
 #include "plugins/cpu/comm/table.h"
 #include "plugins/cpu/elementwise/elementwise.h"
 #include "plugins/cpu/fused/fused.h"
@@ -14,43 +14,18 @@
 namespace anynpu::cpu {
 namespace {
 
-struct Kernel {
-  void (*launch)(const Op& op, const anynpu_call& call) = nullptr;
-  bool (*supports)(const Op& op) = nullptr;  // null: every checked op of the kind
-};
-
-Kernel kernel_for(anynpu_op_kind kind) {
-  switch (kind) {
-    case ANYNPU_OP_COPY:
-    case ANYNPU_OP_FILL:
-    case ANYNPU_OP_ELTWISE:
-      return {elementwise, supports_elementwise};
-    case ANYNPU_OP_MX_QUANTIZE:
-    case ANYNPU_OP_MX_DEQUANTIZE:
-    case ANYNPU_OP_MX_MATMUL:
-      return {mx, supports_mx};
-    case ANYNPU_OP_MATMUL:
-      return {matmul};
-    case ANYNPU_OP_MATMUL_ALL_REDUCE:
-    case ANYNPU_OP_MATMUL_REDUCE_SCATTER:
-      return {matmul_reduce};
-    case ANYNPU_OP_ALL_GATHER_MATMUL:
-      return {all_gather_matmul};
-    default:
-      return {};
-  }
-}
-
-bool supports(const Op* op) {
-  const Kernel kernel = kernel_for(op->kind);
-  return kernel.launch != nullptr && (kernel.supports == nullptr || kernel.supports(*op));
-}
-
-void launch(const Op* op, const anynpu_call* call) {
-  const Kernel kernel = kernel_for(op->kind);
-  if (kernel.launch == nullptr) fail(ANYNPU_UNSUPPORTED, "unknown op {}", int{op->kind});
-  kernel.launch(*op, *call);
-}
+constexpr auto kKernels = std::to_array<support::Kernel>({
+    {ANYNPU_OP_COPY, elementwise, supports_elementwise},
+    {ANYNPU_OP_FILL, elementwise},
+    {ANYNPU_OP_ELTWISE, elementwise, supports_elementwise, is_slow_eltwise},
+    {ANYNPU_OP_MATMUL, matmul},
+    {ANYNPU_OP_MATMUL_ALL_REDUCE, matmul_reduce},
+    {ANYNPU_OP_MATMUL_REDUCE_SCATTER, matmul_reduce},
+    {ANYNPU_OP_ALL_GATHER_MATMUL, all_gather_matmul},
+    {ANYNPU_OP_MX_QUANTIZE, mx, supports_mx},
+    {ANYNPU_OP_MX_DEQUANTIZE, mx, supports_mx},
+    {ANYNPU_OP_MX_MATMUL, mx, supports_mx},
+});
 
 void init(const anynpu_host* host) {
   support::host = host;
@@ -72,12 +47,6 @@ constexpr auto kOptions = std::to_array<anynpu_option>({
     {"onednn", ANYNPU_OPTION_BOOL},
 });
 
-constexpr anynpu_ops_table kOps{
-    .size = sizeof(anynpu_ops_table),
-    .supports = support::guarded_query<supports>,
-    .launch = support::guarded<launch>,
-};
-
 }  // namespace
 }  // namespace anynpu::cpu
 
@@ -96,7 +65,7 @@ const anynpu_plugin* anynpu_get_plugin() {
       .describe = cpu::describe,
       .runtime = &cpu::runtime_table(),
       .comm = &cpu::comm_table(),
-      .ops = &cpu::kOps,
+      .ops = &support::kOpsTable<cpu::kKernels>,
   };
   return &kPlugin;
 }

@@ -86,6 +86,18 @@ void Arena::expect(const Tensor& tensor, Expected expected) {
   outputs_.emplace_back(tensor, std::move(expected));
 }
 
+void Arena::expect_reference(const Op& op) {
+  std::vector<Values> inputs;
+  for (const Tensor& input : inputs_of(op)) {
+    Values& values = inputs.emplace_back();
+    for (const size_t offset : offsets_of(input)) {
+      values.push_back(decode(before_ + offset, input.dtype));
+    }
+  }
+  const std::vector<Expected> expected = outputs_for(op, inputs);
+  for (size_t i = 0; i < op.output_count; ++i) expect(op.outputs[i], expected[i]);
+}
+
 Values Arena::result(const Tensor& tensor) const {
   Values values;
   for (const size_t offset : offsets_of(tensor)) {
@@ -108,10 +120,9 @@ void Arena::run(const std::function<void()>& work) {
   for (size_t output = 0; const auto& [tensor, expected] : outputs_) {
     for (size_t i = 0; const size_t offset : offsets_of(tensor)) {
       const Number got = decode(after_ + offset, tensor.dtype);
-      const Number want = expected.values.at(i);
-      const Number slack = expected.slack.empty() ? 0 : expected.slack[i];
-      if (!(got == want || std::abs(got - want) <= slack ||
-            (std::isnan(got) && std::isnan(want)))) {
+      if (!expected.allows(i, got)) {
+        const Number want = expected.values[i];
+        const Number slack = expected.slack.empty() ? 0 : expected.slack[i];
         require(false, "element {} of output {}, {}, is {}; expected {} within {:.3g}", i, output,
                 describe(tensor), got, want, slack);
       }

@@ -11,8 +11,6 @@
 
 namespace anynpu::conformance {
 
-using Shape = std::vector<int64_t>;
-
 enum class Layout : uint8_t {
   kContiguous,
   kOffset,      // contiguous, but aligned only to its element
@@ -41,6 +39,8 @@ class Arena {
   // Values are in row-major order.
   void write(const Tensor& tensor, const Values& values);
   void expect(const Tensor& tensor, Expected expected);
+  // What the op's reference gives for the inputs as they are now.
+  void expect_reference(const Op& op);
 
   // Uploads, calls `work` and downloads without waiting in between, then checks.
   void run(const std::function<void()>& work);

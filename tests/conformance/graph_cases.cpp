@@ -14,7 +14,7 @@ class GraphCase {
     const Tensor tensor = inputs_.emplace_back(arena_.tensor(dtype_, shape));
     Values values = small_values(ANYNPU_INT8, ANYNPU_SUM, element_count(tensor), 0, nodes_.size());
     arena_.write(tensor, values);
-    return append({.kind = ANYNPU_NODE_INPUT}, shape, std::move(values));
+    return append({}, shape, std::move(values));
   }
 
   int32_t eltwise(const std::vector<int32_t>& operands, anynpu_reduce_op op,
@@ -22,7 +22,7 @@ class GraphCase {
     std::vector<Values> terms;
     terms.reserve(operands.size());
     for (const int32_t operand : operands) terms.push_back(values_[operand]);
-    return append({ANYNPU_NODE_ELTWISE, operands, op, coefficients}, shapes_[operands[0]],
+    return append({ANYNPU_OP_ELTWISE, operands, op, coefficients}, shapes_[operands[0]],
                   fold(terms, dtype_, op, coefficients));
   }
 
@@ -30,7 +30,8 @@ class GraphCase {
   int32_t add(int32_t row, int32_t matrix) {
     Values sum = values_[matrix];
     for (size_t i = 0; i < sum.size(); ++i) sum[i] += values_[row][i % values_[row].size()];
-    return append({ANYNPU_NODE_ADD, {row, matrix}}, shapes_[matrix], sum);
+    return append({.op = ANYNPU_OP_ELTWISE, .operands = {row, matrix}, .broadcasts = true},
+                  shapes_[matrix], sum);
   }
 
   int32_t matmul(int32_t a, bool transpose_a, int32_t b, bool transpose_b) {
@@ -46,7 +47,7 @@ class GraphCase {
     const int64_t k = shapes_[a][transpose_a ? 0 : 1];
     const int64_t n = shapes_[b][transpose_b ? 0 : 1];
     return append(
-        {.kind = ANYNPU_NODE_MATMUL, .operands = {a, b}, .transpose = {transpose_a, transpose_b}},
+        {.op = ANYNPU_OP_MATMUL, .operands = {a, b}, .transpose = {transpose_a, transpose_b}},
         {m, n}, product(read(a, transpose_a), read(b, transpose_b), m, k, n, dtype_).values);
   }
 

@@ -10,66 +10,21 @@ namespace {
 constexpr int64_t kBlock = 32;
 constexpr int kScaleBias = 127;
 
-// A matrix in an MX format: each element's value, and each block's scale byte.
+// A matrix in an MX format, as the reference holds it.
 struct MxMatrix {
-  static MxMatrix quantize(anynpu_dtype format, int64_t rows, int64_t k, const Values& values) {
-    MxMatrix result{format, rows, k};
-    const int largest_exponent = format == ANYNPU_FLOAT4_E2M1_X2 ? 2 : 8;
-    for (auto block = values.begin(); block != values.end(); block += kBlock) {
-      Number most = 0;
-      for (const Number value : std::span(block, kBlock)) most = std::max(most, std::abs(value));
-      if (std::any_of(block, block + kBlock, [](Number value) { return std::isnan(value); })) {
-        result.scales.push_back(255);
-        result.elements.insert(result.elements.end(), kBlock, 0);
-        continue;
-      }
-      most = std::min(most, 0x1p128L);
-      const int exponent =
-          most == 0 ? -kScaleBias : std::max(std::ilogb(most) - largest_exponent, -kScaleBias);
-      result.scales.push_back(exponent + kScaleBias);
-      for (const Number value : std::span(block, kBlock)) {
-        result.elements.push_back(rounded(std::scalbn(value, -exponent), format));
-      }
-    }
-    return result;
+  [[nodiscard]] Shape data_shape() const {
+    return {rows, format == ANYNPU_FLOAT8_E4M3FN ? k : k / 2};
   }
-
-  [[nodiscard]] Values dequantized() const {
-    Values values = elements;
-    for (size_t i = 0; i < values.size(); ++i) {
-      const auto scale = static_cast<int>(scales[i / kBlock]);
-      values[i] = scale == 255 ? NAN : std::scalbn(values[i], scale - kScaleBias);
-    }
-    return values;
-  }
-
-  [[nodiscard]] Values bytes() const {
-    const size_t per_byte = format == ANYNPU_FLOAT4_E2M1_X2 ? 2 : 1;
-    Values packed(elements.size() / per_byte);
-    for (size_t i = 0; i < elements.size(); ++i) {
-      std::byte code{};
-      encode(elements[i], format, &code);
-      packed[i / per_byte] += std::to_integer<int>(code) << (4 * (i % per_byte));
-    }
-    return packed;
-  }
-
-  // Data and scale, either holding these bytes or expected to.
-  std::array<Tensor, 2> place(Arena& arena, bool as_output) const {
-    const std::array contents{bytes(), scales};
-    std::array<Tensor, 2> tensors{};
-    for (size_t i = 0; i < 2; ++i) {
-      tensors[i] = arena.tensor(ANYNPU_UINT8, {rows, std::ssize(contents[i]) / rows});
-      as_output ? arena.expect(tensors[i], {contents[i]}) : arena.write(tensors[i], contents[i]);
-      tensors[i].dtype = i == 0 ? format : ANYNPU_FLOAT8_E8M0;
-    }
-    return tensors;
+  [[nodiscard]] Shape scale_shape() const { return {rows, k / kBlock}; }
+  [[nodiscard]] std::array<Tensor, 2> place(Arena& arena) const {
+    return {arena.tensor(format, data_shape(), data),
+            arena.tensor(ANYNPU_FLOAT8_E8M0, scale_shape(), scales)};
   }
 
   anynpu_dtype format;
   int64_t rows;
   int64_t k;
-  Values elements;
+  Values data;
   Values scales;
 };
 
@@ -84,7 +39,11 @@ Values blocks_of(anynpu_dtype dtype, size_t count, uint64_t seed) {
 }
 
 MxMatrix random_matrix(anynpu_dtype format, int64_t rows, int64_t k, uint64_t seed) {
-  return MxMatrix::quantize(format, rows, k, blocks_of(ANYNPU_FLOAT32, rows * k, seed));
+  const Tensor x = contiguous_tensor(nullptr, ANYNPU_FLOAT32, {rows, k});
+  const Tensor data = contiguous_tensor(nullptr, format, MxMatrix{format, rows, k}.data_shape());
+  const auto quantized = outputs_for(make_op(ANYNPU_OP_MX_QUANTIZE, {&x, 1}, {&data, 1}),
+                                     std::array{blocks_of(ANYNPU_FLOAT32, rows * k, seed)});
+  return {format, rows, k, quantized[0].values, quantized[1].values};
 }
 
 // Rows of one block each: at both ends of the range, and just above a tie of either format.
@@ -113,42 +72,32 @@ void check_quantize(Target& target, anynpu_dtype format, anynpu_dtype dtype, int
   const int64_t rows = std::ssize(values) / k;
   Arena& arena = target.fresh_arena();
   const Tensor x = arena.tensor(dtype, {rows, k}, values);
-  const auto outputs = MxMatrix::quantize(format, rows, k, values).place(arena, true);
-  arena.run([&] { target.run(make_op(ANYNPU_OP_MX_QUANTIZE, {&x, 1}, outputs)); });
+  const MxMatrix matrix{format, rows, k};
+  const std::array outputs{arena.tensor(format, matrix.data_shape()),
+                           arena.tensor(ANYNPU_FLOAT8_E8M0, matrix.scale_shape())};
+  target.check(make_op(ANYNPU_OP_MX_QUANTIZE, {&x, 1}, outputs));
 }
 
 void check_dequantize(Target& target, anynpu_dtype format, anynpu_dtype dtype, int64_t k) {
   MxMatrix matrix = random_matrix(format, 7, k, 2);
   matrix.scales.back() = 255;
-  Values values = matrix.dequantized();
-  for (Number& value : values) value = rounded(value, dtype);
   Arena& arena = target.fresh_arena();
-  const auto inputs = matrix.place(arena, false);
   const Tensor y = arena.tensor(dtype, {matrix.rows, k});
-  arena.expect(y, {values});
-  arena.run([&] { target.run(make_op(ANYNPU_OP_MX_DEQUANTIZE, inputs, {&y, 1})); });
+  target.check(make_op(ANYNPU_OP_MX_DEQUANTIZE, matrix.place(arena), {&y, 1}));
 }
 
 void check_mx_matmul(Target& target, const MxMatrix& a, const MxMatrix& b, anynpu_dtype dtype,
                      bool has_bias) {
-  const auto [m, k, n] = std::tuple(a.rows, a.k, b.rows);
-  const Values b_values = b.dequantized();
-  Values w(k * n);
-  for (int64_t i = 0; i < k * n; ++i) w[i] = b_values[(i % n * k) + (i / n)];
-  Expected expected{Values(m * n), Values(m * n)};
-  accumulate(expected, product(a.dequantized(), w, m, k, n, ANYNPU_FLOAT32), 1, dtype);
   Arena& arena = target.fresh_arena();
-  const auto [a_data, a_scale] = a.place(arena, false);
-  const auto [b_data, b_scale] = b.place(arena, false);
+  const auto [a_data, a_scale] = a.place(arena);
+  const auto [b_data, b_scale] = b.place(arena);
   std::vector inputs{a_data, a_scale, b_data, b_scale};
   if (has_bias) {
-    const Values bias = random_values(ANYNPU_FLOAT32, n, 5);
-    inputs.push_back(arena.tensor(ANYNPU_FLOAT32, {n}, bias));
-    accumulate(expected, {bias}, 1, dtype);
+    inputs.push_back(
+        arena.tensor(ANYNPU_FLOAT32, {b.rows}, random_values(ANYNPU_FLOAT32, b.rows, 5)));
   }
-  const Tensor y = arena.tensor(dtype, {m, n});
-  arena.expect(y, expected);
-  arena.run([&] { target.run(make_op(ANYNPU_OP_MX_MATMUL, inputs, {&y, 1})); });
+  const Tensor y = arena.tensor(dtype, {a.rows, b.rows});
+  target.check(make_op(ANYNPU_OP_MX_MATMUL, inputs, {&y, 1}));
 }
 
 }  // namespace
@@ -175,7 +124,7 @@ void check_mx(Section& section, Target& target) {
     for (const int scale : {134, 255}) {
       section.check(std::format("mx_matmul {}, scale byte {}", name_of(format), scale), [&] {
         MxMatrix a{format, 1, 2 * kBlock, Values(2 * kBlock), Values(2, kScaleBias)};
-        a.elements[0] = 1;
+        a.data[0] = format == ANYNPU_FLOAT8_E4M3FN ? 1 : encode_fp4(1);
         MxMatrix b = a;
         b.scales[0] = scale;
         check_mx_matmul(target, a, b, ANYNPU_FLOAT32, false);

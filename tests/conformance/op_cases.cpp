@@ -1,6 +1,7 @@
-// Copy, fill, eltwise and matmul.
+// The samples of every op, and more cases of copy, fill, eltwise and matmul.
 #include <cmath>
 
+#include "anynpu/ops.h"
 #include "target.h"
 
 namespace anynpu::conformance {
@@ -11,7 +12,26 @@ constexpr std::array kLayouts{Layout::kContiguous, Layout::kOffset, Layout::kTra
 const Shape kShape{3, 5, 37};
 constexpr size_t kCount = size_t{3} * 5 * 37;
 
-void run(Target& target, Arena& arena, const Op& op) {
+void check_sample(Target& target, const Sample& sample) {
+  Arena& arena = target.fresh_arena();
+  std::vector<Tensor> inputs;
+  inputs.reserve(sample.inputs.size());
+  for (const auto& [dtype, shape, values, by_columns] : sample.inputs) {
+    inputs.push_back(
+        arena.tensor(dtype, shape, values, by_columns ? Layout::kTransposed : Layout::kContiguous));
+  }
+  std::vector<std::byte> unused(SampleCall::kBytes);  // the arena holds the tensors, with guards
+  const SampleCall call(sample, unused.data());
+  std::vector<Tensor> outputs;
+  for (const Expected& expected : call.expected()) {
+    const Tensor& like = call.op().outputs[outputs.size()];
+    arena.expect(
+        outputs.emplace_back(arena.tensor(like.dtype, {like.shape, like.shape + like.dims})),
+        expected);
+  }
+  Op op = call.op();
+  op.inputs = inputs.data();
+  op.outputs = outputs.data();
   arena.run([&] { target.run(op); });
 }
 
@@ -24,12 +44,7 @@ void check_copy(Target& target, anynpu_dtype from, Layout from_layout, anynpu_dt
   Arena& arena = target.fresh_arena();
   const Tensor input = arena.tensor(from, kShape, values, from_layout);
   const Tensor output = arena.tensor(to, kShape, to_layout);
-  // PyTorch takes float64 to narrow types by way of float32.
-  for (Number& value : values) {
-    value = rounded(from == ANYNPU_FLOAT64 && from != to ? static_cast<float>(value) : value, to);
-  }
-  arena.expect(output, {values});
-  run(target, arena, make_op(ANYNPU_OP_COPY, {&input, 1}, {&output, 1}));
+  target.check(make_op(ANYNPU_OP_COPY, {&input, 1}, {&output, 1}));
 }
 
 void check_copies_and_fills(Section& section, Target& target) {
@@ -53,9 +68,9 @@ void check_copies_and_fills(Section& section, Target& target) {
         encode(value, dtype, element.data());
         Arena& arena = target.fresh_arena();
         const Tensor output = arena.tensor(dtype, kShape, layout);
-        arena.expect(output, {Values(kCount, value)});
         Op op = make_op(ANYNPU_OP_FILL, {}, {&output, 1});
         op.value = element.data();
+        arena.expect_reference(op);
         arena.run([&] {
           target.run(op);
           element.fill(std::byte{0xFF});  // it lives for the call only
@@ -90,12 +105,9 @@ void check_eltwise(Target& target, const EltwiseCase& spec) {
     inputs.push_back(arena.tensor(spec.dtype, kShape, input, spec.layout));
   if (spec.broadcasts) {
     inputs.back() = broadcast_to(arena.tensor(spec.dtype, {kShape[2]}, values.back()), kShape);
-    for (size_t i = 0; i < kCount; ++i) values.back()[i] = values.back()[i % kShape[2]];
   }
   const Tensor output = spec.in_place ? inputs.back() : arena.tensor(spec.output_dtype, kShape);
-  arena.expect(output, within_rounding(fold(values, spec.dtype, spec.op, spec.weights),
-                                       spec.output_dtype, spec.op == ANYNPU_AVG ? 1 : 0.5));
-  run(target, arena, make_op(ANYNPU_OP_ELTWISE, inputs, {&output, 1}, spec.op, spec.weights));
+  target.check(make_op(ANYNPU_OP_ELTWISE, inputs, {&output, 1}, spec.op, spec.weights));
 }
 
 void check_eltwises(Section& section, Target& target) {
@@ -155,39 +167,23 @@ struct MatmulCase {
 
 void check_matmul(Target& target, const MatmulCase& spec) {
   const auto [m, k, n] = std::tuple(spec.m, spec.k, spec.n);
-  Values x;
-  Values w;
-  Expected expected;
-  const auto append = [](Values& to, const Values& more) {
-    to.insert(to.end(), more.begin(), more.end());
+  const auto values = [&](int64_t count, uint64_t seed) {
+    Values all = random_values(spec.dtype, std::max<int64_t>(spec.batch, 1) * count, seed);
+    for (Number& value : all) value *= spec.magnitude;
+    return all;
   };
-  for (int64_t i = 0; i < std::max<int64_t>(spec.batch, 1); ++i) {
-    Values x_part = random_values(spec.dtype, m * k, 10 + i);
-    Values w_part = random_values(spec.dtype, k * n, 20 + i);
-    for (Number& value : x_part) value *= spec.magnitude;
-    for (Number& value : w_part) value *= spec.magnitude;
-    Expected part{Values(m * n), Values(m * n)};
-    accumulate(part, product(x_part, w_part, m, k, n, spec.dtype),
-               spec.scalars.empty() ? 1 : spec.scalars[0], spec.output_dtype);
-    append(x, x_part);
-    append(w, w_part);
-    append(expected.values, part.values);
-    append(expected.slack, part.slack);
-  }
   const auto shape = [&](int64_t rows, int64_t columns) {
     return spec.batch > 0 ? Shape{spec.batch, rows, columns} : Shape{rows, columns};
   };
   Arena& arena = target.fresh_arena();
-  std::vector inputs{arena.tensor(spec.dtype, shape(m, k), x, spec.x_layout),
-                     arena.tensor(spec.dtype, shape(k, n), w, spec.w_layout)};
+  std::vector inputs{arena.tensor(spec.dtype, shape(m, k), values(m * k, 10), spec.x_layout),
+                     arena.tensor(spec.dtype, shape(k, n), values(k * n, 20), spec.w_layout)};
   if (spec.bias_dims > 0) {
     const Values bias = random_values(spec.dtype, spec.bias_dims == 2 ? m * n : n, 30);
     inputs.push_back(arena.tensor(spec.dtype, spec.bias_dims == 2 ? Shape{m, n} : Shape{n}, bias));
-    accumulate(expected, {bias}, spec.scalars.empty() ? 1 : spec.scalars[1], spec.output_dtype);
   }
   const Tensor y = arena.tensor(spec.output_dtype, shape(m, n));
-  arena.expect(y, expected);
-  run(target, arena, make_op(ANYNPU_OP_MATMUL, inputs, {&y, 1}, ANYNPU_SUM, spec.scalars));
+  target.check(make_op(ANYNPU_OP_MATMUL, inputs, {&y, 1}, ANYNPU_SUM, spec.scalars));
 }
 
 void check_matmuls(Section& section, Target& target) {
@@ -230,6 +226,13 @@ void check_matmuls(Section& section, Target& target) {
 }  // namespace
 
 void check_ops(Section& section, Target& target) {
+  for (const anynpu_dtype dtype : kSampleDtypes) {
+    for (int number = 0; const Sample& sample : samples(dtype)) {
+      section.check(std::format("sample {} {} to {} #{}", sample.name, name_of(dtype),
+                                name_of(sample.output.dtype), ++number),
+                    [&] { check_sample(target, sample); });
+    }
+  }
   check_copies_and_fills(section, target);
   check_eltwises(section, target);
   check_matmuls(section, target);

@@ -51,7 +51,8 @@ class AbiTarget final : public Target {
   void run(const Op& given) override {
     Op op = given;
     op.comm = communicates(op.kind) ? comm_ : nullptr;
-    if (plugin_.ops.supports == nullptr || plugin_.ops.supports(&op) == 0) throw Unsupported{};
+    // The host never launches a kernel that has failed its known answers.
+    if (!is_native(op, context)) throw Unsupported{};
     launch([&](const anynpu_call* call) { return plugin_.ops.launch(&op, call); });
   }
 
@@ -68,13 +69,7 @@ class AbiTarget final : public Target {
     std::vector<anynpu_node> nodes;
     for (const Graph::Node& node : plan.nodes) {
       nodes.push_back(
-          {.kind = node.kind,
-           .reduce = node.reduce,
-           .transpose = {node.transpose[0], node.transpose[1]},
-           .operands = node.operands.data(),
-           .operand_count = node.operands.size(),
-           .coefficients = node.coefficients.empty() ? nullptr : node.coefficients.data(),
-           .result = contiguous_tensor(nullptr, inputs[0].dtype, plan.shapes[nodes.size()])});
+          node.for_plugin(contiguous_tensor(nullptr, inputs[0].dtype, plan.shapes[nodes.size()])));
     }
     anynpu_graph* graph = nullptr;
     const anynpu_status status = plugin_.graph.build(
@@ -149,13 +144,7 @@ class CoreTarget final : public Target {
   void run(const GraphPlan& plan, std::span<const Tensor> inputs,
            std::span<const std::vector<Tensor>> output_sets) override {
     Graph graph;
-    for (const auto& [kind, operands, reduce, coefficients, transpose] : plan.nodes) {
-      if (kind == ANYNPU_NODE_INPUT) graph.input();
-      if (kind == ANYNPU_NODE_ELTWISE) graph.eltwise(operands, reduce, coefficients);
-      if (kind == ANYNPU_NODE_ADD) graph.add(operands[0], operands[1]);
-      if (kind == ANYNPU_NODE_MATMUL)
-        graph.matmul(operands[0], operands[1], transpose[0], transpose[1]);
-    }
+    for (const Graph::Node& node : plan.nodes) graph.append(node);
     for (const int32_t result : plan.results) graph.output(result);
     for (const auto& outputs : output_sets) note_route(graph.run(inputs, outputs, context));
   }
@@ -196,6 +185,11 @@ Target::Target(const Plugin& plugin, int device, Milliseconds timeout)
 Arena& Target::fresh_arena() {
   arena_.clear();
   return arena_;
+}
+
+void Target::check(const Op& op) {
+  arena_.expect_reference(op);
+  arena_.run([&] { run(op); });
 }
 
 std::unique_ptr<Target> abi_target(const Context& where, anynpu_comm* comm, int rank, int size) {

@@ -40,6 +40,8 @@ class Target {
 
   // Starts a case.
   Arena& fresh_arena();
+  // Ends one: runs an op on the arena's tensors and compares it with the reference.
+  void check(const Op& op);
 
   Stream stream;
   Context context;

@@ -162,7 +162,8 @@ TEST_F(Ops, OneGraphRunsOnManyShapes) {
     });
   }
   const std::array wrong{matrix(2, 3), matrix(4, 5), vector(4), matrix(2, 4)};
-  EXPECT_THAT(error_of([&] { return graph.outputs_for(wrong); }), HasSubstr("expected [M, K] and"));
+  EXPECT_THAT(error_of([&] { return graph.outputs_for(wrong); }),
+              HasSubstr("expected the shape [3, 4]"));
   EXPECT_THAT(error_of([&] { graph.add(0, 99); }), HasSubstr("99 is not an earlier value"));
 }
 

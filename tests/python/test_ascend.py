@@ -379,6 +379,22 @@ def test_a_failed_start_can_be_tried_again():
     run_alone(_first_calls, env=cann_env())
 
 
+def _start_with_failing_kernels(rank, size):
+    import anynpu
+
+    fails_with_code("aclnnMatmul", anynpu.enable_device)
+    with simulator.injected("aclnnMinimum", CODE, times=-1):
+        anynpu.enable_device()
+    x = torch.tensor([1.0, 2.0], device="npu")
+    anynpu.reset_stats()
+    assert [x.minimum(-x).tolist(), x.maximum(-x).tolist()] == [[-1, -2], [1, 2]]
+    assert anynpu.stats()["aten::minimum"]["host"] == anynpu.stats()["aten::maximum"]["native"] == 1
+
+
+def test_known_answers_refuse_the_card_or_leave_one_kernel_out():
+    run_alone(_start_with_failing_kernels, env=cann_env())
+
+
 def _failed_dumps(rank, size, folder):
     import anynpu
 

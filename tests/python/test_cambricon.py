@@ -87,8 +87,8 @@ def test_neuware_home_finds_the_sdk_and_a_broken_one_is_explained(cncl, expected
     [
         ({"cnrt_major": 4}, "is CNRT 4.2.0; expected 6 or later"),
         ({"devices": 0}, "CNRT sees no MLU"),
-        ({"cnnl_renumber": "tf32"}, "wrong answer to a known float32 matmul on MLU 0"),
-        ({"cnnl_renumber": "add"}, "wrong answer to a known float32 add on MLU 0"),
+        ({"cnnl_renumber": "tf32"}, "wrong answer to a known float32 matmul on device 0"),
+        ({"cnnl_renumber": "add"}, "wrong answer to a known float32 add on device 0"),
     ],
 )
 def test_an_unfit_sdk_does_not_start(settings, expected):
@@ -292,10 +292,10 @@ def _fail_local_calls(rank, size):
         anynpu.plugin, ["cnrtGetLibVersion", "cnclGetLibVersion", "cnrtGetDeviceCount"]
     ) | check_failures(
         anynpu.enable_device,
-        ["cnrtSetDevice", "cnrtQueueCreate", "cnrtMemcpy", "cnnlCreate"],
+        ["cnrtSetDevice", "cnrtQueueCreate", "cnnlCreate"],
     )
     with simulator.settings(cnnl_renumber="add"):
-        failed |= check_failures(anynpu.enable_device, ["cnnlDestroy", "cnrtQueueDestroy"])
+        failed |= check_failures(anynpu.enable_device, ["cnrtQueueDestroy"])
     anynpu.enable_device()
     failed |= check_failures(
         lambda: torch.npu.Stream(priority=-1).synchronize(),
@@ -329,7 +329,8 @@ def _fail_group_calls(rank, size):
     for _ in range(64):  # the pool of streams would look like a leak while it fills
         torch.npu.Stream(priority=-1).synchronize()
     use_group()
-    calls = sorted({"cnclGetCliqueId", *(call for call in calls_of(use_group) if "cncl" in call)})
+    calls = {call for call in calls_of(use_group) if "cncl" in call}
+    calls = sorted({"cnclGetCliqueId", "cnrtMemcpy", *calls})
 
     def settle():
         empty_caches()
@@ -345,7 +346,7 @@ def test_an_error_in_any_call_reaches_python_and_leaks_nothing():
     for variables in (env(3, chip="MLU370"), env(4)):
         failed |= run_alone(_fail_local_calls, env=variables)
     rows = re.findall(
-        r"\), *\\?\s*(cn[\w, ]+)\)", (ROOT / "plugins/cambricon/declarations.h").read_text()
+        r"\), *\\?\s*(cn[\w, ]+)\)", (ROOT / "plugins/cambricon/sdk/declarations.h").read_text()
     )
     assert len(rows) > 60
     assert {row for row in rows if not failed & set(row.split(", "))} == CANNOT_FAIL

@@ -41,7 +41,7 @@ ANYNPU_SDK_CHECK_TABLE(ours::Table, FUNCTIONS)
 
 def test_only_the_planted_differences_fail_to_compile():
     tools = Path(sys.executable).resolve().parents[1]
-    includes = ["-I", ROOT / "core" / "include", "-isystem", tools / "include"]
+    includes = [f"-I{ROOT}/core/abi", f"-I{ROOT}/core/kit", "-isystem", tools / "include"]
     command = [tools / "bin" / "g++", "-std=c++20", "-fsyntax-only", "-DBOOST_DLL_USE_STD_FS"]
     result = subprocess.run(
         [*command, *includes, "-x", "c++", "-"], input=SOURCE, capture_output=True, text=True

@@ -4,41 +4,22 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/CPUAllocator.h>
-#include <c10/core/alignment.h>
-#include <sys/mman.h>
 
-#include <array>
-#include <atomic>
-#include <memory>
-
+#include "anynpu/allocator.h"
 #include "anynpu/ops.h"
 #include "bridge.h"
 
 namespace anynpu::torch_ext {
 namespace {
 
-// With 4 KiB pages, first touching a large output can take a third as long as computing it.
-void advise(void* data, size_t bytes, int advice) {
-  const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
-}
-
-// malloc often gives large blocks back to the kernel, which then has to zero the next ones. This
-// keeps the last four that were freed; the kernel may still take the pages of very large ones.
-class OutputAllocator final : public c10::Allocator {
+// With 4 KiB pages, first touching a large tensor can take a third as long as computing it. Core's
+// caches of host memory have huge pages, and keep some of what is freed for the next tensor.
+template <anynpu::Allocator& Cache(const Plugin&)>
+class LargeTensorAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    std::unique_ptr<Block> block = take(bytes);
-    if (!block) {
-      block = std::make_unique<Block>(c10::GetCPUAllocator()->allocate(kHeader + bytes), bytes);
-      advise(block->data(), bytes, MADV_HUGEPAGE);
-    }
-    void* data = block->data();
-    block_before(data) = block.release();
-    return {data, data, &release, c10::kCPU};
+    void* data = translate_errors([&] { return cache().allocate(bytes, nullptr); });
+    return {data, data, [](void* block) { cache().free(block); }, c10::kCPU};
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -46,69 +27,29 @@ class OutputAllocator final : public c10::Allocator {
   }
 
  private:
-  static constexpr size_t kVeryLarge = size_t{32} << 20;
-  // Copy-on-write needs a deleter that takes the data's address, so a header leads to the block.
-  static constexpr size_t kHeader = c10::gAlignment;
-
-  struct Block {
-    c10::DataPtr memory;
-    size_t bytes;
-
-    [[nodiscard]] void* data() const { return static_cast<std::byte*>(memory.get()) + kHeader; }
-  };
-
-  static Block*& block_before(void* data) { return static_cast<Block**>(data)[-1]; }
-
-  // If none fits, frees those that the new block is likely to replace, to keep the peak low.
-  static std::unique_ptr<Block> take(size_t bytes) {
-    std::unique_ptr<Block> found;
-    std::array<std::unique_ptr<Block>, kept.size()> others;  // the oldest first
-    for (size_t i = 0; i < kept.size(); ++i) {
-      std::unique_ptr<Block> block(kept[i].exchange(nullptr));
-      const bool fits = block && block->bytes >= bytes && block->bytes - bytes <= bytes / 8;
-      (fits && !found ? found : others[kept.size() - 1 - i]) = std::move(block);
-    }
-    for (auto& block : others) {
-      if (block && (found || block->bytes > 2 * bytes)) keep(block.release());
-    }
-    return found;
-  }
-
-  static void keep(Block* block) {
-    for (auto& place : kept) {
-      if (block != nullptr) block = place.exchange(block);
-    }
-    delete block;
-  }
-
-  static void release(void* data) {
-    Block* block = block_before(data);
-    if (block->bytes >= kVeryLarge) advise(data, block->bytes, MADV_FREE);
-    keep(block);
-  }
-
-  static inline std::array<std::atomic<Block*>, 4> kept{};
+  static anynpu::Allocator& cache() { return Cache(host_plugin()); }
 };
 
-}  // namespace
-
-at::Tensor empty_dense(c10::SymIntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
+template <anynpu::Allocator& Cache(const Plugin&)>
+at::Tensor empty_from(c10::SymIntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
   if (!device.is_cpu()) return at::empty_symint(shape, at::TensorOptions(device).dtype(dtype));
   const c10::IntArrayRef sizes = C10_AS_INTARRAYREF_SLOW(shape);
   const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
   if (bytes < 2 * kHugePage) return at::detail::empty_cpu(sizes, dtype);
-  static auto* const allocator = new OutputAllocator;  // outlives every tensor
+  static auto* const allocator = new LargeTensorAllocator<Cache>;  // outlives every tensor
   return at::detail::empty_generic(sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
                                    dtype, std::nullopt);
 }
 
+}  // namespace
+
+at::Tensor empty_dense(c10::SymIntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
+  return empty_from<Allocator::results>(shape, dtype, device);
+}
+
 at::Tensor empty_dense_like(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  at::Tensor dense = at::empty(tensor.sizes(), tensor.options());
-  if (dense.is_cpu() && dense.nbytes() >= 2 * kHugePage) {
-    advise(dense.data_ptr(), dense.nbytes(), MADV_HUGEPAGE);
-  }
-  return dense;
+  return empty_from<Allocator::scratch>(tensor.sym_sizes(), tensor.scalar_type(), tensor.device());
 }
 
 void assign(const at::Tensor& to, const at::Tensor& from) {

@@ -37,6 +37,9 @@ class Allocator {
   // For the temporaries of CPU tensors, where no caller expects a cache or can empty it. It keeps
   // only a few tens of MiB of what is freed. The plugin must have host memory.
   static Allocator& scratch(const Plugin& plugin);
+  // The same for large CPU results. It keeps room for a few of the largest, since the system has to
+  // zero fresh pages; those of very large ones the system may still take.
+  static Allocator& results(const Plugin& plugin);
 
   // Memory for work on `stream`. Throws ANYNPU_OUT_OF_MEMORY; returns null for 0 bytes.
   void* allocate(size_t bytes, anynpu_stream* stream);
@@ -59,7 +62,7 @@ class Allocator {
 
  private:
   struct State;
-  enum class Purpose : uint8_t { kDevice, kPinned, kScratch };
+  enum class Purpose : uint8_t { kDevice, kPinned, kScratch, kResults };
 
   Allocator(const Plugin& plugin, int device, Purpose purpose);
   static Allocator& find(const Plugin& plugin, int device, Purpose purpose);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,18 +19,26 @@ class Graph {
  public:
   using Value = int32_t;
 
+  // An input of the graph, or an op of the op table. Its value is the op's first output.
   struct Node {
-    anynpu_node_kind kind = ANYNPU_NODE_INPUT;
+    std::optional<anynpu_op_kind> op;
     std::vector<Value> operands;
     anynpu_reduce_op reduce = ANYNPU_SUM;
-    std::vector<double> coefficients;
-    bool transpose[2] = {false, false};
+    std::vector<double> scalars;
+    bool transpose[2] = {false, false};  // views of the first two operands
+    bool broadcasts = false;             // the two operands, against each other
+
+    // The op's inputs, from the values of the earlier nodes.
+    [[nodiscard]] std::vector<Tensor> inputs(std::span<const Tensor> values) const;
+    // What a plugin's graph table gets. It refers to this node.
+    [[nodiscard]] anynpu_node for_plugin(const Tensor& result) const;
   };
 
   Graph();
   Graph(Graph&&) noexcept;
   ~Graph();
 
+  Value append(Node node);
   Value input();
   // SUM (weighted by `coefficients`, if any), PRODUCT or MAX of operands of one shape.
   Value eltwise(std::vector<Value> operands, anynpu_reduce_op reduce = ANYNPU_SUM,
@@ -49,7 +58,6 @@ class Graph {
  private:
   class Engine;
 
-  Value append(Node node);
   [[nodiscard]] std::vector<Tensor> values_for(std::span<const Tensor> inputs) const;
 
   std::vector<Node> nodes_;

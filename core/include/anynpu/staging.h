@@ -18,9 +18,28 @@ struct HostTensor {
   Tensor view{};
 };
 
-// Both wait for the context's stream. A downloaded tensor may have any strides; an uploaded one
-// is contiguous and has the dtype and shape of `to`.
+// As synchronize(), for a caller that is about to free host memory which the stream copies.
+void wait_for_copies(const Context& context);
+
+// Calls queue(), which queues copies to or from the host, and waits for the context's stream. It
+// waits also if that throws, so the host memory may always go afterwards.
+template <typename Queue>
+void copy_and_wait(const Context& context, const Queue& queue) {
+  try {
+    queue();
+  } catch (...) {
+    wait_for_copies(context);
+    throw;
+  }
+  wait_for_copies(context);
+}
+void copy_and_wait(const Context& context, void* to, const void* from, size_t bytes,
+                   anynpu_copy_kind kind);
+
+// These wait for the context's stream too. A downloaded tensor may have any strides; an uploaded
+// one has the dtype and shape of `to`.
 HostTensor download(const Tensor& from, const Context& context);
+void download(const Tensor& from, const Tensor& to, const Context& context);
 void upload(const Tensor& from, const Tensor& to, const Context& context);
 
 }  // namespace anynpu

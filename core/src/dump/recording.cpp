@@ -4,8 +4,9 @@
 
 #include "anynpu/dump.h"
 #include "anynpu/ops.h"
-#include "dump/buffers.h"
 #include "dump/session.h"
+#include "group/parts.h"
+#include "ops/rules.h"
 
 namespace anynpu {
 namespace {
@@ -24,11 +25,9 @@ Json number(double value) {
   return std::isfinite(value) ? Json(value) : Json(std::format("{}", value));
 }
 
-std::vector<Tensor> as_tensors(const Span* spans, size_t count, anynpu_dtype dtype) {
+std::vector<Tensor> as_tensors(std::span<const Span> parts, anynpu_dtype dtype) {
   std::vector<Tensor> tensors;
-  for (const Span& span : std::span(spans, spans != nullptr ? count : 0)) {
-    tensors.push_back(contiguous_tensor(span.data, dtype, {static_cast<int64_t>(span.count)}));
-  }
+  for (const Span& part : parts) tensors.push_back(group::as_tensor(part, dtype));
   return tensors;
 }
 
@@ -77,11 +76,8 @@ struct Recording::Pending {
     if (!session->takes_tensors()) return;
     try {
       for (size_t i = 0; i < list.size(); ++i) {
-        const bool readable = context.plugin->has(ANYNPU_HOST_MEMORY);
-        const HostTensor source =
-            readable ? HostTensor{.view = list[i]} : download(list[i], context);
         HostTensor packed = HostTensor::like(list[i]);
-        copy(source.view, packed.view, context.on_host());
+        download(list[i], packed.view, context);
         tensors.push_back({std::format("{}{}", role, i), std::move(packed)});
       }
     } catch (const std::bad_alloc&) {
@@ -100,8 +96,9 @@ void Recording::begin(const Op& op, const Context& context, const GroupCall& cal
   record["reduce"] = name_of(op.reduce);
   record["scalars"] = Json::array();
   for (const double scalar : scalars_of(op)) record["scalars"].push_back(number(scalar));
-  if (communicates(op.kind)) record["chunks"] = op.chunks;
-  if (op.kind == ANYNPU_OP_FILL) {
+  const OpRow& row = row_of(op.kind);
+  if (row.count(OpAttribute::kChunkCount) > 0) record["chunks"] = op.chunks;
+  if (row.count(OpAttribute::kElement) > 0) {
     record["value"] =
         std::span(static_cast<const uint8_t*>(op.value), size_of(op.outputs[0].dtype));
   }
@@ -109,10 +106,12 @@ void Recording::begin(const Op& op, const Context& context, const GroupCall& cal
 
 void Recording::begin(const Collective& collective, const Context& context, const GroupCall& call) {
   const auto [kind, dtype, reduce, root, factor, send, recv, detail] = collective;
-  const auto [sends, receives] = recorded_buffers(kind, call.rank == root, call.labels.size());
-  pending_ = Pending::start(name_of(kind),
-                            as_tensors(kind == ANYNPU_BROADCAST ? recv : send, sends, dtype),
-                            as_tensors(recv, receives, dtype), context, call);
+  const group::Place place{call.rank, {call.labels.begin(), call.labels.end()}};
+  const std::vector<Tensor> outputs = as_tensors(group::recv_parts(collective, place), dtype);
+  const bool is_source = kind == ANYNPU_BROADCAST && call.rank == root;
+  pending_ = Pending::start(
+      name_of(kind), is_source ? outputs : as_tensors(group::send_parts(collective, place), dtype),
+      outputs, context, call);
   if (!pending_) return;
   Json& record = pending_->record;
   record["reduce"] = name_of(reduce);

@@ -9,7 +9,7 @@
 #include "anynpu/ops.h"
 #include "anynpu/staging.h"
 #include "anynpu/workspace.h"
-#include "dump/buffers.h"
+#include "group/parts.h"
 #include "warn.h"
 
 namespace anynpu {
@@ -55,9 +55,7 @@ void put(ReplayTensor& recorded, Tensor to, const Context& context) {
   for (int d = 0; d < to.dims; ++d) {
     if (to.strides[d] == 0 && to.shape[d] > 1) from.shape[d] = to.shape[d] = 1;
   }
-  const HostTensor packed = HostTensor::like(from);
-  copy(from, packed.view, context.on_host());
-  upload(packed.view, to, context);
+  upload(from, to, context);
 }
 
 std::vector<Span> as_spans(std::span<const Tensor> tensors, size_t expected, anynpu_dtype dtype) {
@@ -77,28 +75,27 @@ void run_collective(const ReplayCall& call, std::span<const Tensor> inputs,
   const auto kind = parse<anynpu_collective_kind>(kCollectiveNames, call.name);
   const auto any = inputs.empty() ? outputs : inputs;
   const anynpu_dtype dtype = any.empty() ? ANYNPU_UINT8 : any[0].dtype;
-  const auto counts = recorded_buffers(kind, group.rank() == call.root, group.size());
-  const std::vector<Span> send = as_spans(inputs, counts.inputs, dtype);
-  const std::vector<Span> recv = as_spans(outputs, counts.outputs, dtype);
   Collective collective{.kind = kind,
                         .dtype = dtype,
                         .reduce = parse<anynpu_reduce_op>(kReduceOpNames, call.reduce),
                         .root = call.root,
-                        .factor = call.scalars.empty() ? 1 : call.scalars[0],
-                        .send = send.empty() ? nullptr : send.data(),
-                        .recv = recv.empty() ? nullptr : recv.data()};
-  if (kind == ANYNPU_BROADCAST && !send.empty()) {
-    const Op seed = make_op(ANYNPU_OP_COPY, inputs, outputs);
-    run(seed, context);
-    collective.send = nullptr;
-  }
+                        .factor = call.scalars.empty() ? 1 : call.scalars[0]};
+  const group::Place place{group.rank(), std::vector<int>(group.size())};
+  // The root of a broadcast has recorded its buffer as an input too.
+  const bool is_source = kind == ANYNPU_BROADCAST && group.rank() == call.root;
+  const auto send = as_spans(inputs, is_source ? 1 : send_part_count(collective, place), dtype);
+  const auto recv = as_spans(outputs, recv_part_count(collective, place), dtype);
+  if (is_source) run(make_op(ANYNPU_OP_COPY, inputs, outputs), context);
+  if (!is_source && !send.empty()) collective.send = send.data();
+  if (!recv.empty()) collective.recv = recv.data();
   group.run(collective, context);
 }
 
-void run_op(const ReplayCall& call, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+void run_op(const ReplayCall& call, std::span<const Tensor> inputs, std::span<Tensor> outputs,
             Group& group, const Context& context) {
   Op op = make_op(parse<anynpu_op_kind>(kOpNames, call.name), inputs, outputs,
                   parse<anynpu_reduce_op>(kReduceOpNames, call.reduce), call.scalars);
+  alias_updated_outputs(op.kind, inputs, outputs);
   op.chunks = call.chunks;
   if (!outputs.empty() && call.value.size() == size_of(outputs[0].dtype)) {
     op.value = call.value.data();
@@ -116,13 +113,15 @@ void run_rank(ReplayCall& call, Group& group, const Context& context) {
   outputs.reserve(call.outputs.size());
   for (const ReplayTensor& output : call.outputs) outputs.push_back(allocate(output, workspace));
 
-  const bool is_op = std::ranges::count(kOpNames, call.name) > 0;
-  (is_op ? run_op : run_collective)(call, inputs, outputs, group, context);
+  if (std::ranges::count(kOpNames, call.name) > 0) {
+    run_op(call, inputs, outputs, group, context);
+  } else {
+    run_collective(call, inputs, outputs, group, context);
+  }
 
   for (size_t i = 0; i < outputs.size(); ++i) {
     call.outputs[i].bytes.resize(element_count(outputs[i]) * size_of(outputs[i].dtype));
-    copy(download(outputs[i], context).view, view_of_bytes(call.outputs[i], outputs[i]),
-         context.on_host());
+    download(outputs[i], view_of_bytes(call.outputs[i], outputs[i]), context);
   }
 }
 

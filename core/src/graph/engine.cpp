@@ -114,13 +114,7 @@ bool Graph::Engine::run(const Graph& graph, std::span<const Tensor> values,
   for (const Node& node : graph.nodes_) {
     const Tensor& value = values[nodes.size()];
     if (element_count(value) == 0) return false;
-    nodes.push_back({.kind = node.kind,
-                     .reduce = node.reduce,
-                     .transpose = {node.transpose[0], node.transpose[1]},
-                     .operands = node.operands.data(),
-                     .operand_count = node.operands.size(),
-                     .coefficients = node.coefficients.empty() ? nullptr : node.coefficients.data(),
-                     .result = contiguous_tensor(nullptr, value.dtype, shape_of(value))});
+    nodes.push_back(node.for_plugin(value));
   }
   std::vector<Tensor> inputs;
   for (Value i = 0; i < std::ssize(nodes); ++i) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "anynpu/dump.h"
+#include "anynpu/ops.h"
 #include "graph/engine.h"
 #include "graph/interpreter.h"
 
@@ -32,32 +33,42 @@ Tensor broadcast_result(Tensor a, Tensor b) {
   return result;
 }
 
-Tensor matmul_result(const Graph::Node& node, Tensor a, Tensor b) {
-  if (a.dims == 2 && node.transpose[0]) a = transposed(a);
-  if (b.dims == 2 && node.transpose[1]) b = transposed(b);
-  if (a.dims != 2 || b.dims != 2 || a.shape[1] != b.shape[0]) {
-    refuse("matmul got {} and {}; expected [M, K] and [K, N]", describe(a), describe(b));
-  }
-  a.shape[1] = b.shape[1];
-  return a;
-}
-
 Tensor result_of(const Graph::Node& node, std::span<const Tensor> values) {
-  Tensor result = values[node.operands[0]];
-  for (const Graph::Value operand : std::span(node.operands).subspan(1)) {
-    const Tensor& other = values[operand];
-    if (other.dtype != result.dtype ||
-        (node.kind == ANYNPU_NODE_ELTWISE && !same_shape(result, other))) {
-      refuse("a node got {} and {}; expected operands that match", describe(result),
-             describe(other));
-    }
-    if (node.kind == ANYNPU_NODE_ADD) result = broadcast_result(result, other);
-    if (node.kind == ANYNPU_NODE_MATMUL) result = matmul_result(node, result, other);
-  }
-  return contiguous_tensor(nullptr, result.dtype, shape_of(result));
+  return infer_outputs(make_op(*node.op, node.inputs(values), {}, node.reduce, node.scalars))[0];
 }
 
 }  // namespace
+
+std::vector<Tensor> Graph::Node::inputs(std::span<const Tensor> values) const {
+  std::vector<Tensor> views(operands.size());
+  for (size_t i = 0; i < views.size(); ++i) {
+    const Tensor& value = values[operands[i]];
+    views[i] = i < 2 && transpose[i] && value.dims >= 2 ? transposed(value) : value;
+    if (op == ANYNPU_OP_MATMUL && i < 2 && value.dims != 2) {
+      refuse("matmul got {}; expected [M, K] and [K, N]", describe(value));
+    }
+  }
+  if (!broadcasts) return views;
+  const Tensor whole = broadcast_result(views.at(0), views.at(1));
+  for (Tensor& view : views) view = broadcast_to(view, shape_of(whole));
+  return views;
+}
+
+anynpu_node Graph::Node::for_plugin(const Tensor& result) const {
+  const auto kind = !op                       ? ANYNPU_NODE_INPUT
+                    : broadcasts              ? ANYNPU_NODE_ADD
+                    : op == ANYNPU_OP_ELTWISE ? ANYNPU_NODE_ELTWISE
+                    : op == ANYNPU_OP_MATMUL && operands.size() == 2 && scalars.empty()
+                        ? ANYNPU_NODE_MATMUL
+                        : static_cast<anynpu_node_kind>(int32_t{ANYNPU_NODE_OP} + *op);
+  return {.kind = kind,
+          .reduce = reduce,
+          .transpose = {transpose[0], transpose[1]},
+          .operands = operands.data(),
+          .operand_count = operands.size(),
+          .coefficients = scalars.empty() ? nullptr : scalars.data(),
+          .result = contiguous_tensor(nullptr, result.dtype, shape_of(result))};
+}
 
 Graph::Graph() : engine_(std::make_unique<Engine>()) {}
 Graph::Graph(Graph&&) noexcept = default;
@@ -84,18 +95,20 @@ Graph::Value Graph::eltwise(std::vector<Value> operands, anynpu_reduce_op reduce
     refuse("eltwise got {} coefficients; expected none, or one per operand of a SUM",
            coefficients.size());
   }
-  return append({ANYNPU_NODE_ELTWISE, std::move(operands), reduce, std::move(coefficients)});
+  return append({ANYNPU_OP_ELTWISE, std::move(operands), reduce, std::move(coefficients)});
 }
 
-Graph::Value Graph::add(Value a, Value b) { return append({ANYNPU_NODE_ADD, {a, b}}); }
+Graph::Value Graph::add(Value a, Value b) {
+  return append({.op = ANYNPU_OP_ELTWISE, .operands = {a, b}, .broadcasts = true});
+}
 
 Graph::Value Graph::matmul(Value a, Value b, bool transpose_a, bool transpose_b) {
   return append(
-      {.kind = ANYNPU_NODE_MATMUL, .operands = {a, b}, .transpose = {transpose_a, transpose_b}});
+      {.op = ANYNPU_OP_MATMUL, .operands = {a, b}, .transpose = {transpose_a, transpose_b}});
 }
 
 void Graph::output(Value value) {
-  if (value < 0 || value >= std::ssize(nodes_) || nodes_[value].kind == ANYNPU_NODE_INPUT ||
+  if (value < 0 || value >= std::ssize(nodes_) || !nodes_[value].op ||
       std::ranges::count(outputs_, value) > 0) {
     refuse("the output {} is not a computed value, or is an output already", value);
   }
@@ -103,7 +116,7 @@ void Graph::output(Value value) {
 }
 
 std::vector<Tensor> Graph::values_for(std::span<const Tensor> inputs) const {
-  const auto expected = std::ranges::count(nodes_, ANYNPU_NODE_INPUT, &Node::kind);
+  const auto expected = std::ranges::count_if(nodes_, [](const Node& node) { return !node.op; });
   if (std::ssize(inputs) != expected) refuse("got {} inputs; expected {}", inputs.size(), expected);
   if (outputs_.empty()) refuse("there is no output");
   for (const Tensor& input : inputs) {
@@ -115,7 +128,7 @@ std::vector<Tensor> Graph::values_for(std::span<const Tensor> inputs) const {
   std::vector<Tensor> values;
   values.reserve(nodes_.size());
   for (auto next_input = inputs.begin(); const Node& node : nodes_) {
-    values.push_back(node.kind == ANYNPU_NODE_INPUT ? *next_input++ : result_of(node, values));
+    values.push_back(node.op ? result_of(node, values) : *next_input++);
   }
   return values;
 }

@@ -4,15 +4,13 @@
 #include <optional>
 
 #include "anynpu/ops.h"
-#include "anynpu/workspace.h"
+#include "ops/rules.h"
 
 namespace anynpu {
 namespace {
 
 struct Step {
-  anynpu_op_kind kind;
-  const Graph::Node* node;
-  std::vector<Graph::Value> operands;
+  Graph::Node node;
   Graph::Value result;
 };
 
@@ -25,20 +23,20 @@ std::vector<Step> plan(std::span<const Graph::Node> nodes, std::span<const Tenso
   std::vector<Step> steps;
   const auto joins_as_bias = [&](Graph::Value product, Graph::Value bias) {
     return !steps.empty() && steps.back().result == product &&
-           nodes[product].kind == ANYNPU_NODE_MATMUL && readers[product] == 1 &&
+           nodes[product].op == ANYNPU_OP_MATMUL && nodes[product].operands.size() == 2 &&
+           nodes[product].scalars.empty() && readers[product] == 1 &&
            values[product].data == nullptr &&
            std::ranges::equal(shape_of(values[bias]), shape_of(values[product]).last(1));
   };
   for (Graph::Value i = 0; i < std::ssize(nodes); ++i) {
     const Graph::Node& node = nodes[i];
-    if (node.kind == ANYNPU_NODE_INPUT) continue;
-    if (node.kind == ANYNPU_NODE_ADD && joins_as_bias(node.operands[0], node.operands[1])) {
-      steps.back().operands.push_back(node.operands[1]);
+    if (!node.op) continue;
+    if (node.broadcasts && joins_as_bias(node.operands[0], node.operands[1])) {
+      steps.back().node.operands.push_back(node.operands[1]);
       steps.back().result = i;
       continue;
     }
-    const auto kind = node.kind == ANYNPU_NODE_MATMUL ? ANYNPU_OP_MATMUL : ANYNPU_OP_ELTWISE;
-    steps.push_back({kind, &node, node.operands, i});
+    steps.push_back({node, i});
   }
   return steps;
 }
@@ -50,7 +48,7 @@ Route interpret(std::span<const Graph::Node> nodes, std::vector<Tensor> values,
   const std::vector<Step> steps = plan(nodes, values);
   std::vector<const Step*> last_reader(nodes.size());
   for (const Step& step : steps) {
-    for (const Graph::Value operand : step.operands) last_reader[operand] = &step;
+    for (const Graph::Value operand : step.node.operands) last_reader[operand] = &step;
   }
 
   Route route = Route::kComposed;
@@ -60,18 +58,20 @@ Route interpret(std::span<const Graph::Node> nodes, std::vector<Tensor> values,
     if (result.data == nullptr) {
       result.data = memory[step.result].emplace(context).allocate(extent_bytes(result));
     }
-    std::vector<Tensor> inputs;
-    for (const Graph::Value operand : step.operands) {
-      const Tensor& value = values[operand];
-      const bool flipped = inputs.size() < 2 && step.node->transpose[inputs.size()];
-      inputs.push_back(step.kind == ANYNPU_OP_ELTWISE ? broadcast_to(value, shape_of(result))
-                       : flipped                      ? transposed(value)
-                                                      : value);
+    const Graph::Node& node = step.node;
+    const std::vector<Tensor> inputs = node.inputs(values);
+    Op op = make_op(*node.op, inputs, {&result, 1}, node.reduce, node.scalars);
+    // The graph has no use for further outputs, but the op writes them.
+    Workspace unused(context);
+    std::vector<Tensor> outputs;
+    if (row_of(op.kind).outputs.size() > 1) {
+      outputs = infer_outputs(op);
+      outputs[0] = result;
+      for (Tensor& t : std::span(outputs).subspan(1)) t = unused.tensor(t.dtype, shape_of(t));
+      op = make_op(op.kind, inputs, outputs, node.reduce, node.scalars);
     }
-    const Op op =
-        make_op(step.kind, inputs, {&result, 1}, step.node->reduce, step.node->coefficients);
     route = std::max(route, run(op, context));
-    for (const Graph::Value operand : step.operands) {
+    for (const Graph::Value operand : step.node.operands) {
       if (last_reader[operand] == &step) memory[operand].reset();
     }
   }

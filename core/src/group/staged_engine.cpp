@@ -2,21 +2,15 @@
 
 #include <utility>
 
+#include "anynpu/staging.h"
 #include "anynpu/workspace.h"
 
 namespace anynpu::group {
 namespace {
 
-// The host memory may go once this returns, also by throwing.
 void copy_and_wait(std::span<const Span> to, std::span<const Span> from, anynpu_dtype dtype,
                    const Context& context, anynpu_copy_kind kind) {
-  try {
-    copy_parts(to, from, dtype, context, kind);
-  } catch (...) {
-    synchronize(context);
-    throw;
-  }
-  synchronize(context);
+  anynpu::copy_and_wait(context, [&] { copy_parts(to, from, dtype, context, kind); });
 }
 
 std::vector<Span> allocate_like(std::span<const Span> parts, anynpu_dtype dtype,

@@ -1,220 +1,162 @@
-// The argument checks that plugins rely on.
+// Holds an op to its row of the table, so that plugins need not check their arguments.
 #include <algorithm>
 
 #include "anynpu/ops.h"
+#include "ops/rules.h"
 
 namespace anynpu {
 namespace {
 
-constexpr int64_t kMxBlock = 32;
+const OpSlot& slot_at(const ShortList<OpSlot>& slots, size_t index) {
+  return slots[std::min(index, slots.size() - 1)];
+}
 
-class Checker {
- public:
-  Checker(const Op& op, int group_size) : op_(op), ranks_(group_size) {}
+bool takes_count(const ShortList<OpSlot>& slots, size_t count) {
+  if (count > slots.size()) return slots.size() > 0 && slot_at(slots, count).is(OpSlot::kList);
+  return std::all_of(slots.begin() + count, slots.end(),
+                     [](const OpSlot& slot) { return slot.is(OpSlot::kOptional); });
+}
 
-  void check() const {
-    for (const Tensor& tensor : inputs_of(op_)) well_formed(tensor);
-    for (const Tensor& tensor : outputs_of(op_)) well_formed(tensor);
-    switch (op_.kind) {
-      case ANYNPU_OP_COPY:
-        counts(1, 1, 1);
-        shape("to", out(0), shape_of(in(0)));
-        return;
-      case ANYNPU_OP_FILL:
-        counts(0, 0, 1);
-        if (op_.value == nullptr) refuse("value is null; expected one element");
-        return;
-      case ANYNPU_OP_ELTWISE:
-        eltwise();
-        break;
-      case ANYNPU_OP_MATMUL:
-        matmul();
-        break;
-      case ANYNPU_OP_MX_QUANTIZE:
-        counts(1, 1, 2);
-        floating("x", in(0));
-        shape("x", in(0), mx_shape("data", out(0), out(1)));
-        contiguous("x", in(0));
-        break;
-      case ANYNPU_OP_MX_DEQUANTIZE:
-        counts(2, 2, 1);
-        floating("the output", out(0));
-        shape("the output", out(0), mx_shape("data", in(0), in(1)));
-        break;
-      case ANYNPU_OP_MX_MATMUL:
-        mx_matmul();
-        break;
-      default:
-        fused_matmul();
+void check_slots(const Inference& call, std::string_view role, const ShortList<OpSlot>& slots,
+                 std::span<const Tensor> tensors, bool needs_data) {
+  if (!takes_count(slots, tensors.size())) {
+    std::vector<std::string> names;
+    for (const OpSlot& slot : slots) {
+      names.push_back(std::format("{}{}", slot.name, slot.is(OpSlot::kOptional) ? "?" : ""));
     }
-    for (const Tensor& tensor : outputs_of(op_)) contiguous("the output", tensor);
+    call.refuse("got {} {}; expected ({})", tensors.size(), role, join(names));
   }
-
- private:
-  using Shape = std::span<const int64_t>;
-  using Matrix = std::array<int64_t, 2>;
-
-  [[nodiscard]] const Tensor& in(size_t index) const { return op_.inputs[index]; }
-  [[nodiscard]] const Tensor& out(size_t index) const { return op_.outputs[index]; }
-
-  template <typename... Args>
-  [[noreturn]] void refuse(std::format_string<Args...> text, Args&&... args) const {
-    fail(ANYNPU_INVALID_ARGUMENT, "{}: {}", name_of(op_.kind),
-         std::format(text, std::forward<Args>(args)...));
-  }
-
-  void well_formed(const Tensor& t) const {
+  for (size_t i = 0; const Tensor& t : tensors) {
     if (t.dims < 0 || t.dims > ANYNPU_MAX_DIMS || static_cast<size_t>(t.dtype) >= kDtypes.size()) {
-      refuse("a tensor has an unknown dtype, or not 0 to {} dims", ANYNPU_MAX_DIMS);
+      call.refuse("a tensor has an unknown dtype, or not 0 to {} dims", ANYNPU_MAX_DIMS);
     }
     for (int d = 0; d < t.dims; ++d) {
-      if (t.shape[d] < 0 || t.strides[d] < 0)
-        refuse("{} has a negative size or stride", describe(t));
-    }
-    if (t.data == nullptr && element_count(t) > 0) refuse("{} has no data", describe(t));
-  }
-
-  void counts(size_t least, size_t most, size_t outputs) const {
-    if (op_.input_count < least || op_.input_count > most || op_.output_count != outputs) {
-      refuse("got {} inputs and {} outputs; expected {}{} and {}", op_.input_count,
-             op_.output_count, least, most > least ? " or more" : "", outputs);
-    }
-  }
-  void shape(std::string_view name, const Tensor& t, Shape expected) const {
-    if (!std::ranges::equal(shape_of(t), expected)) {
-      refuse("{} is {}; expected the shape [{}]", name, describe(t), join(expected));
-    }
-  }
-  void dims(std::string_view name, const Tensor& t, int expected) const {
-    if (t.dims != expected) refuse("{} is {}; expected {} dims", name, describe(t), expected);
-  }
-  void dtype(std::string_view name, const Tensor& t, anynpu_dtype expected) const {
-    if (t.dtype != expected) refuse("{} is {}; expected {}", name, describe(t), name_of(expected));
-  }
-  void floating(std::string_view name, const Tensor& t) const {
-    if (!is_float(t.dtype)) {
-      refuse("{} is {}; expected float16, bfloat16, float32 or float64", name, describe(t));
-    }
-  }
-  void contiguous(std::string_view name, const Tensor& t) const {
-    if (!is_contiguous(t)) refuse("{} is strided; expected it to be contiguous", name);
-  }
-
-  void eltwise() const {
-    counts(1, SIZE_MAX, 1);
-    if (static_cast<size_t>(op_.reduce) >= kReduceOpNames.size()) refuse("unknown reduce op");
-    if (!is_reducible(in(0).dtype, op_.reduce)) {
-      refuse("{} is not defined for {}", name_of(op_.reduce), name_of(in(0).dtype));
-    }
-    for (const Tensor& input : inputs_of(op_)) {
-      shape("an input", input, shape_of(out(0)));
-      dtype("an input", input, in(0).dtype);
-    }
-    if (is_integral(in(0).dtype) || !is_reducible(out(0).dtype, ANYNPU_PREMUL_SUM)) {
-      dtype("the output", out(0), in(0).dtype);
-    }
-    const bool weighted = op_.reduce == ANYNPU_SUM || op_.reduce == ANYNPU_PREMUL_SUM;
-    const size_t expected = weighted ? op_.input_count : size_t{op_.reduce == ANYNPU_AVG};
-    if (op_.scalar_count != 0 && op_.scalar_count != expected) {
-      refuse("got {} coefficients; expected none or {}", op_.scalar_count, expected);
-    }
-    if (op_.reduce == ANYNPU_AVG && op_.scalar_count == 1 && !(op_.scalars[0] >= 1)) {
-      refuse("the divisor is {}; expected at least 1", op_.scalars[0]);
-    }
-  }
-
-  // Returns N.
-  [[nodiscard]] int64_t operands(int matrix_dims) const {
-    const Tensor& x = in(0);
-    floating("x", x);
-    dims("x", x, matrix_dims);
-    dims("weight", in(1), matrix_dims);
-    dtype("weight", in(1), x.dtype);
-    Tensor expected = transposed(x);
-    const int64_t n = expected.shape[matrix_dims - 1] = in(1).shape[matrix_dims - 1];
-    shape("weight", in(1), shape_of(expected));
-    if (const Tensor* bias = bias_of(op_)) {
-      dtype("bias", *bias, x.dtype);
-      const bool whole = op_.kind != ANYNPU_OP_ALL_GATHER_MATMUL && bias->dims == 2;
-      shape("bias", *bias, Shape(Matrix{x.shape[0], n}).last(whole ? 2 : 1));
-    }
-    return n;
-  }
-
-  void matmul() const {
-    counts(2, 3, 1);
-    Tensor expected = in(0);
-    const int matrix_dims = in(0).dims == 3 && bias_of(op_) == nullptr ? 3 : 2;
-    expected.shape[matrix_dims - 1] = operands(matrix_dims);
-    shape("the output", out(0), shape_of(expected));
-    if (!is_half(in(0).dtype) || out(0).dtype != ANYNPU_FLOAT32) {
-      dtype("the output", out(0), in(0).dtype);
-    }
-    if (op_.scalar_count != 0 && op_.scalar_count != 2) {
-      refuse("got {} scalars; expected none, or alpha and beta", op_.scalar_count);
-    }
-  }
-
-  void fused_matmul() const {
-    const bool gathers = op_.kind == ANYNPU_OP_ALL_GATHER_MATMUL;
-    counts(2, 3, gathers ? 2 : 1);
-    const int64_t n = operands(2);
-    int64_t rows = in(0).shape[0];
-    if (op_.reduce != ANYNPU_SUM && op_.reduce != ANYNPU_AVG) refuse("expected SUM or AVG");
-    if (op_.chunks < 0) refuse("chunks is {}; expected 0 or more", op_.chunks);
-    if (gathers) {
-      rows *= ranks_;
-      shape("gathered", out(1), Matrix{rows, in(0).shape[1]});
-    } else if (op_.kind == ANYNPU_OP_MATMUL_REDUCE_SCATTER) {
-      if (rows % ranks_ != 0) {
-        refuse("x has {} rows; expected a multiple of the group size {}", rows, ranks_);
+      if (t.shape[d] < 0 || t.strides[d] < 0) {
+        call.refuse("{} has a negative size or stride", describe(t));
       }
-      rows /= ranks_;
     }
-    shape("the output", out(0), Matrix{rows, n});
-    for (const Tensor& output : outputs_of(op_)) dtype("the output", output, in(0).dtype);
-  }
-
-  // The rows and K of the values that `data` and `scale` hold.
-  [[nodiscard]] Matrix mx_shape(std::string_view name, const Tensor& data,
-                                const Tensor& scale) const {
-    dims(name, data, 2);
-    const bool packed = data.dtype == ANYNPU_FLOAT4_E2M1_X2;
-    if (!packed) dtype(name, data, ANYNPU_FLOAT8_E4M3FN);
-    const int64_t k = data.shape[1] * (packed ? 2 : 1);
-    if (k % kMxBlock != 0) refuse("{} holds K = {}; expected a multiple of {}", name, k, kMxBlock);
-    dtype("a scale", scale, ANYNPU_FLOAT8_E8M0);
-    shape("a scale", scale, Matrix{data.shape[0], k / kMxBlock});
-    contiguous(name, data);
-    contiguous("a scale", scale);
-    return {data.shape[0], k};
-  }
-
-  void mx_matmul() const {
-    counts(4, 5, 1);
-    const auto [m, k] = mx_shape("a", in(0), in(1));
-    const auto [n, b_k] = mx_shape("b", in(2), in(3));
-    if (b_k != k) refuse("b holds K = {}; expected {}, as in a", b_k, k);
-    floating("the output", out(0));
-    shape("the output", out(0), Matrix{m, n});
-    if (const Tensor* bias = bias_of(op_)) {
-      dtype("bias", *bias, ANYNPU_FLOAT32);
-      shape("bias", *bias, std::array{n});
-      contiguous("bias", *bias);
+    if (needs_data && t.data == nullptr && element_count(t) > 0) {
+      call.refuse("{} has no data", describe(t));
+    }
+    const OpSlot& slot = slot_at(slots, i++);
+    if (!slot.is(OpSlot::kStrided) && !is_contiguous(t)) {
+      call.refuse("{} is strided; expected it to be contiguous", slot.name);
     }
   }
+}
 
-  const Op& op_;
-  int ranks_;
-};
+void check_attributes(const Inference& call, const OpRow& row) {
+  const Op& op = call.op;
+  size_t required = 0;
+  size_t optional = 0;
+  for (const auto& [name, type] : row.attributes) {
+    if (type == OpAttribute::kReduceOp && static_cast<size_t>(op.reduce) >= kReduceOpNames.size()) {
+      call.refuse("unknown reduce op");
+    }
+    if (type == OpAttribute::kElement && op.value == nullptr) {
+      call.refuse("{} is null; expected one element", name);
+    }
+    if (type == OpAttribute::kChunkCount && op.chunks < 0) {
+      call.refuse("{} is {}; expected 0 or more", name, op.chunks);
+    }
+    if (type == OpAttribute::kReal) ++required;
+    if (type == OpAttribute::kOptionalReal) ++optional;
+    if (type == OpAttribute::kRealList && op.scalar_count > required) {
+      optional = op.scalar_count - required;
+    }
+  }
+  if (op.scalar_count != required && op.scalar_count != required + optional) {
+    call.refuse("got {} scalars; expected {}{}", op.scalar_count, required,
+                optional > 0 ? std::format(" or {}", required + optional) : "");
+  }
+}
+
+const OpRow& known_row(anynpu_op_kind kind) {
+  if (static_cast<size_t>(kind) >= op_table::kRows.size()) {
+    fail(ANYNPU_INVALID_ARGUMENT, "unknown op kind {}", static_cast<int>(kind));
+  }
+  return row_of(kind);
+}
 
 }  // namespace
 
-void check_op(const Op& op, int group_size) {
-  if (static_cast<size_t>(op.kind) >= kOpNames.size()) {
-    fail(ANYNPU_INVALID_ARGUMENT, "unknown op kind {}", static_cast<int>(op.kind));
+void Inference::output(anynpu_dtype expected_dtype, std::span<const int64_t> expected_shape) {
+  const size_t index = next_output_++;
+  const OpSlot& slot = slot_at(row_.outputs, index);
+  const Tensor* updated =
+      slot.is(OpSlot::kUpdated) ? &op.inputs[row_.input_updated_by(slot)] : nullptr;
+  if (inferred_ != nullptr) {
+    inferred_->push_back(
+        updated != nullptr ? *updated : contiguous_tensor(nullptr, expected_dtype, expected_shape));
+    return;
   }
-  Checker(op, group_size).check();
+  if (slot.is(OpSlot::kOptional) && optional_slot(outputs_of(op), index) == nullptr) return;
+  const Tensor& given = op.outputs[index];
+  shape(given, expected_shape);
+  dtype(given, expected_dtype);
+  if (updated != nullptr && (given.data != updated->data ||
+                             !std::ranges::equal(strides_of(given), strides_of(*updated)))) {
+    refuse("{} is updated in place; expected the same tensor as input and output", slot.name);
+  }
+}
+
+std::string_view Inference::name(const Tensor& t) const {
+  for (size_t i = 0; i < op.input_count; ++i) {
+    if (&op.inputs[i] == &t) return slot_at(row_.inputs, i).name;
+  }
+  return slot_at(row_.outputs, &t - op.outputs).name;
+}
+
+void Inference::shape(const Tensor& t, std::span<const int64_t> expected) const {
+  if (!std::ranges::equal(shape_of(t), expected)) {
+    refuse("{} is {}; expected the shape [{}]", name(t), describe(t), join(expected));
+  }
+}
+
+void Inference::dims(const Tensor& t, int expected) const {
+  if (t.dims != expected) refuse("{} is {}; expected {} dims", name(t), describe(t), expected);
+}
+
+void Inference::dtype(const Tensor& t, anynpu_dtype expected) const {
+  if (t.dtype != expected) refuse("{} is {}; expected {}", name(t), describe(t), name_of(expected));
+}
+
+void Inference::floating(const Tensor& t) const {
+  if (!is_float(t.dtype)) {
+    refuse("{} is {}; expected float16, bfloat16, float32 or float64", name(t), describe(t));
+  }
+}
+
+void check_op(const OpRow& row, const Op& op, int group_size) {
+  Inference call(row, op, group_size, nullptr);
+  check_slots(call, "inputs", row.inputs, inputs_of(op), true);
+  check_slots(call, "outputs", row.outputs, outputs_of(op), true);
+  check_attributes(call, row);
+  row.rules->infer(call);
+}
+
+void check_op(const Op& op, int group_size) { check_op(known_row(op.kind), op, group_size); }
+
+std::vector<Tensor> infer_outputs(const Op& op, int group_size) {
+  const OpRow& row = known_row(op.kind);
+  std::vector<Tensor> outputs;
+  Inference call(row, op, group_size, &outputs);
+  check_slots(call, "inputs", row.inputs, inputs_of(op), false);
+  check_attributes(call, row);
+  row.rules->infer(call);
+  return outputs;
+}
+
+void alias_updated_outputs(anynpu_op_kind kind, std::span<const Tensor> inputs,
+                           std::span<Tensor> outputs) {
+  const OpRow& row = row_of(kind);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const OpSlot& slot = slot_at(row.outputs, i);
+    if (!slot.is(OpSlot::kUpdated)) continue;
+    if (const size_t input = row.input_updated_by(slot); input < inputs.size()) {
+      outputs[i] = inputs[input];
+    }
+  }
 }
 
 }  // namespace anynpu

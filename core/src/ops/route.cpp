@@ -5,13 +5,22 @@
 #include "anynpu/ops.h"
 #include "anynpu/partial_bias.h"
 #include "anynpu/staging.h"
-#include "ops/compose.h"
+#include "ops/known_answers.h"
+#include "ops/rules.h"
 
 namespace anynpu {
 namespace {
 
+void run_reference(const Op& op) {
+  std::vector<reference::Values> inputs;
+  for (const Tensor& input : inputs_of(op)) inputs.push_back(reference::read(input));
+  const std::vector<reference::Expected> results = reference::outputs_for(op, inputs);
+  for (size_t i = 0; i < op.output_count; ++i) reference::write(op.outputs[i], results[i].values);
+}
+
 void run_through_host(const Op& op, const Context& context) {
   if (context.plugin == &host_plugin()) {
+    if (row_of(op.kind).rules->host_runs_reference) return run_reference(op);
     std::vector<std::string> tensors;
     for (const Tensor& input : inputs_of(op)) tensors.push_back(describe(input));
     fail(ANYNPU_UNSUPPORTED, "{} of {} to {} is not supported", name_of(op.kind), join(tensors),
@@ -30,6 +39,7 @@ void run_through_host(const Op& op, const Context& context) {
   for (const Tensor& output : outputs_of(op)) {
     outputs.push_back(memory.emplace_back(HostTensor::like(output)).view);
   }
+  alias_updated_outputs(op.kind, inputs, outputs);
   Op on_host = op;
   on_host.inputs = inputs.data();
   on_host.outputs = outputs.data();
@@ -43,11 +53,23 @@ bool is_native(const Op& op, const Context& context) {
   if (context.plugin->ops.supports == nullptr) return false;
   if (partial_bias_of(op) != nullptr && context.plugin != &host_plugin()) return false;
   const DeviceGuard guard(context);
-  return context.plugin->ops.supports(&op) != 0;
+  return context.plugin->ops.supports(&op) != 0 && !is_left_out(op, context);
+}
+
+bool reserve_native(const Op& op, const Context& context) {
+  const auto reserve = context.plugin->ops.reserve;
+  if (!is_native(op, context)) return false;
+  const DeviceGuard guard(context);
+  return reserve == nullptr || reserve(&op) != 0;
+}
+
+bool is_native_and_fast(const Op& op, const Context& context) {
+  const auto is_slow = context.plugin->ops.is_slow;
+  return is_native(op, context) && (is_slow == nullptr || is_slow(&op) == 0);
 }
 
 Route run_step(const Op& op, const Context& context) {
-  if (element_count(op.outputs[0]) == 0) return Route::kNative;
+  if (is_empty(op)) return Route::kNative;
   if (is_native(op, context)) {
     launch_native(op, context);
     return Route::kNative;

@@ -3,20 +3,19 @@
 #include "anynpu/ops.h"
 #include "anynpu/workspace.h"
 #include "ops/compose.h"
+#include "warn.h"
 
 namespace anynpu {
 namespace {
 
-void copy_and_wait(const Context& context, void* to, const Tensor& from, anynpu_copy_kind kind) {
-  if (element_count(from) == 0) return;
-  copy_bytes(context, to, from.data, extent_bytes(from), kind);
-  synchronize(context);
+void copy_extent(const Context& context, void* to, const Tensor& from, anynpu_copy_kind kind) {
+  copy_and_wait(context, to, from.data, extent_bytes(from), kind);
 }
 
 HostTensor download_with_gaps(const Tensor& from, const Context& context) {
   HostTensor host{std::make_unique_for_overwrite<std::byte[]>(extent_bytes(from)), from};
   host.view.data = host.memory.get();
-  copy_and_wait(context, host.view.data, from, ANYNPU_DEVICE_TO_HOST);
+  copy_extent(context, host.view.data, from, ANYNPU_DEVICE_TO_HOST);
   return host;
 }
 
@@ -25,6 +24,21 @@ bool copy_on_device(const Tensor& from, const Tensor& to, const Context& context
 }
 
 }  // namespace
+
+void wait_for_copies(const Context& context) {
+  try {
+    synchronize(context);
+  } catch (const Error& error) {
+    // Perhaps only the wait has failed, and the copies run on. A wait that can still succeed must.
+    if (error.status() == ANYNPU_DEVICE_ERROR) warn_on_failure([&] { drain(context); });
+    throw;
+  }
+}
+
+void copy_and_wait(const Context& context, void* to, const void* from, size_t bytes,
+                   anynpu_copy_kind kind) {
+  if (bytes > 0) copy_and_wait(context, [&] { copy_bytes(context, to, from, bytes, kind); });
+}
 
 HostTensor HostTensor::like(const Tensor& tensor) {
   HostTensor host{.view = contiguous_tensor(nullptr, tensor.dtype, shape_of(tensor))};
@@ -42,19 +56,29 @@ HostTensor download(const Tensor& from, const Context& context) {
   return download_with_gaps(from, context);
 }
 
+void download(const Tensor& from, const Tensor& to, const Context& context) {
+  const bool is_readable = context.plugin->has(ANYNPU_HOST_MEMORY);
+  copy(is_readable ? from : download(from, context).view, to, context.on_host());
+}
+
 void upload(const Tensor& from, const Tensor& to, const Context& context) {
+  if (!is_contiguous(from)) {
+    const HostTensor packed = HostTensor::like(from);
+    copy(from, packed.view, context.on_host());
+    return upload(packed.view, to, context);
+  }
   if (is_contiguous(to)) {
-    copy_and_wait(context, to.data, from, ANYNPU_HOST_TO_DEVICE);
+    copy_extent(context, to.data, from, ANYNPU_HOST_TO_DEVICE);
     return;
   }
   Workspace workspace(context);
   const Tensor packed = workspace.tensor(to.dtype, shape_of(to));
-  copy_and_wait(context, packed.data, from, ANYNPU_HOST_TO_DEVICE);
+  copy_extent(context, packed.data, from, ANYNPU_HOST_TO_DEVICE);
   if (copy_on_device(packed, to, context)) return;
   // The device has no strided copy, so the gaps make the round trip too.
   const HostTensor whole = download_with_gaps(to, context);
   copy(from, whole.view, context.on_host());
-  copy_and_wait(context, to.data, whole.view, ANYNPU_HOST_TO_DEVICE);
+  copy_extent(context, to.data, whole.view, ANYNPU_HOST_TO_DEVICE);
 }
 
 }  // namespace anynpu

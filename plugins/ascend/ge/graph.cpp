@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "anynpu/plugin_support.h"
-#include "plugins/ascend/cleanup.h"
+#include "anynpu/sdk_calls.h"
 #include "plugins/ascend/ge/interface.h"
 
 struct anynpu_graph {
@@ -218,7 +218,7 @@ void destroy(anynpu_graph* graph) {
   const std::lock_guard lock(engine().mutex);
   if (!engine().session) return;  // GE's libraries may be gone, so its objects are left alone
   const std::unique_ptr<anynpu_graph> owned(graph);
-  Cleanup cleanup;
+  sdk::Cleanup cleanup;
   for (const uint32_t id : graph->copies) {
     cleanup.run([&] { check("RemoveGraph", engine().session->RemoveGraph(id)); });
   }

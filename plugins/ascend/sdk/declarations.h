@@ -57,10 +57,10 @@ struct aclCANNPackageVersion {
   X(aclDataType, ACL_BF16, 27)
 
 // The SDK has these as macros, whose names we can't share: our name, theirs, the value.
-#define ACL_MACROS(X)                       \
-  X(kEventSync, ACL_EVENT_SYNC, 1)          \
-  X(kEventTimeLine, ACL_EVENT_TIME_LINE, 8) \
-  X(kStopOnFailure, ACL_STOP_ON_FAILURE, 1) \
+#define ACL_MACROS(X)                                     \
+  X(kEventSync, ACL_EVENT_SYNC, 1)                        \
+  X(kEventTimeLine, ACL_EVENT_TIME_LINE, 8)               \
+  X(kStopOnFailure, ACL_STOP_ON_FAILURE, 1)               \
   X(kDumpArguments, ACL_OP_DUMP_OP_AICORE_ARGS, 1)
 
 // Since CANN 9.

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "anynpu/sdk_calls.h"
 #include "plugins/ascend/sdk/chip.h"
 #include "plugins/ascend/sdk/declarations.h"
 
@@ -38,18 +39,8 @@ Error acl_error(std::string_view function, aclError code);
 Error hccl_error(std::string_view function, HcclResult code);
 Error null_error(std::string_view function);
 
-template <typename Function, typename... Args>
-void call_acl(const Function& function, Args... args) {
-  if (const aclError code = function(args...); code != ACL_SUCCESS) {
-    throw acl_error(function.name(), code);
-  }
-}
-
-template <typename Function, typename... Args>
-void call_hccl(const Function& function, Args... args) {
-  if (const HcclResult code = function(args...); code != HCCL_SUCCESS) {
-    throw hccl_error(function.name(), code);
-  }
-}
+// As call_acl(cann().acl.aclrtSetDevice, 0).
+inline constexpr auto& call_acl = sdk::kCheckedCall<acl_error>;
+inline constexpr auto& call_hccl = sdk::kCheckedCall<hccl_error>;
 
 }  // namespace anynpu::ascend

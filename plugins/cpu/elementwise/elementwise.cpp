@@ -203,13 +203,20 @@ void fold(const Op& op, const anynpu_call& call) {
 }  // namespace
 
 bool supports_elementwise(const anynpu_op& op) {
-  if (op.kind == ANYNPU_OP_FILL) return true;
   const anynpu_dtype from = op.inputs[0].dtype;
   const anynpu_dtype to = op.outputs[0].dtype;
   if (op.kind == ANYNPU_OP_COPY) return from == to || (is_castable(from) && is_castable(to));
   if (!is_reducible(from, op.reduce)) return false;
   if (is_integral(from)) return to == from && (op.scalar_count == 0 || op.reduce == ANYNPU_AVG);
   return !is_integral(to) && is_castable(to);
+}
+
+bool is_slow_eltwise(const anynpu_op& op) {
+  return std::ranges::any_of(inputs_of(op), [](const Tensor& t) {
+    if (t.dims < 2 || is_half(t.dtype)) return false;
+    const int64_t cols = t.shape[t.dims - 1];
+    return t.strides[t.dims - 1] == 1 && t.strides[t.dims - 2] > cols && cols >= 16 && cols < 1024;
+  });
 }
 
 void elementwise(const anynpu_op& op, const anynpu_call& call) {

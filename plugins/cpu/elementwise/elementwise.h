@@ -6,6 +6,8 @@
 namespace anynpu::cpu {
 
 bool supports_elementwise(const anynpu_op& op);
+// PyTorch's kernels take short rows with gaps between them faster than a general fold does.
+bool is_slow_eltwise(const anynpu_op& op);
 void elementwise(const anynpu_op& op, const anynpu_call& call);
 
 }  // namespace anynpu::cpu

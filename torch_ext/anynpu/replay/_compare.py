@@ -17,6 +17,8 @@ _TOLERANCES = {
 }
 _MATMULS = {"matmul", "matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"}
 _FOLDS = {"eltwise", "all_reduce", "reduce", "reduce_scatter"}
+_EXACT = {"copy", "fill", "mx_quantize", "mx_dequantize"}
+_EXACT |= {"broadcast", "all_gather", "gather", "scatter", "all_to_all"}
 
 
 @dataclass
@@ -59,7 +61,7 @@ def compare(
     tolerance: float | None,
 ) -> Difference:
     """The largest difference, relative to the largest value. What only moves data is exact."""
-    rounds = record["name"] in {*_MATMULS, *_FOLDS, "mx_matmul"} and recorded.is_floating_point()
+    rounds = record["name"] not in _EXACT and recorded.is_floating_point()
     if tolerance is None or not rounds:
         tolerance = _TOLERANCES[recorded.dtype] if rounds else 0
     if recorded.numel() == 0:

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "anynpu/staging.h"
 #include "bridge.h"
 #include "device/memory.h"
 #include "device/streams.h"
@@ -126,20 +127,14 @@ void Mirror::download() {
     pair.host = storage_of(allocator->allocate(bytes), bytes, allocator);
   }
   const Context context = context_for(device_);
-  // Earlier copies still write to the twins when a later one fails, so wait in any case.
-  std::exception_ptr failure;
-  try {
+  copy_and_wait(context, [&] {
     for (const StoragePair& pair : storages_) {
       if (pair.end == 0) continue;
       const auto* from = static_cast<const std::byte*>(pair.device.data()) + pair.begin;
       copy_bytes(context, pair.host.mutable_data(), from, pair.host.nbytes(),
                  ANYNPU_DEVICE_TO_HOST);
     }
-  } catch (const Error&) {
-    failure = std::current_exception();
-  }
-  synchronize(context);
-  if (failure) std::rethrow_exception(failure);
+  });
 }
 
 const at::Tensor& Mirror::twin_of(const at::Tensor& tensor) {
@@ -189,11 +184,7 @@ const Mirror::StoragePair& Mirror::pair_for_result(const at::Tensor& result) {
     data = unshared ? take_data(host, device_) : share_data(host, device_);
   } else {
     data = device_allocator()->allocate(bytes);
-    if (bytes > 0) {
-      const Context context = context_for(device_);
-      copy_bytes(context, data.get(), host.data(), bytes, ANYNPU_HOST_TO_DEVICE);
-      synchronize(context);
-    }
+    copy_and_wait(context_for(device_), data.get(), host.data(), bytes, ANYNPU_HOST_TO_DEVICE);
   }
   storages_.push_back(
       {.device = storage_of(std::move(data), bytes, device_allocator()), .host = host});

@@ -67,7 +67,7 @@ at::Tensor empty_as(const at::Tensor& model, at::IntArrayRef shape) {
 // Where the host shares the memory, ATen's kernel beats anything that core would compose.
 Result launch(const Op& op, const at::Tensor& result, c10::Device device) {
   const Context context = context_for(device);
-  if (host_memory() && !is_native(op, context)) return std::nullopt;
+  if (host_memory() && !is_native_and_fast(op, context)) return std::nullopt;
   return Served{result, run(op, context)};
 }
 
@@ -135,13 +135,6 @@ std::optional<Operands> line_up(anynpu_op_kind kind, const at::Tensor& out, Inpu
 
 // ---- Elementwise ----
 
-// On the CPU, ATen's kernels take short rows with gaps between them faster than a general fold.
-bool has_short_spaced_rows(const Tensor& t) {
-  if (t.dims < 2 || is_half(t.dtype)) return false;
-  const int64_t cols = t.shape[t.dims - 1];
-  return t.strides[t.dims - 1] == 1 && t.strides[t.dims - 2] > cols && cols >= 16 && cols < 1024;
-}
-
 Result fold(Inputs inputs, const at::Tensor& out, anynpu_reduce_op reduce,
             std::span<const double> coefficients = {}) {
   const at::Tensor& first = **inputs.begin();
@@ -153,8 +146,6 @@ Result fold(Inputs inputs, const at::Tensor& out, anynpu_reduce_op reduce,
   }
   const std::optional<Operands> lined = line_up(ANYNPU_OP_ELTWISE, out, inputs);
   if (!lined || !is_contiguous(lined->output)) return std::nullopt;
-  if (host_memory() && std::ranges::any_of(lined->inputs, has_short_spaced_rows))
-    return std::nullopt;
   const Op op = make_op(ANYNPU_OP_ELTWISE, std::span(lined->inputs).first(inputs.size()),
                         {&lined->output, 1}, reduce, coefficients);
   return launch(op, lined->result, first.device());

@@ -81,6 +81,9 @@ class RoutedKernel final : public c10::OperatorKernel {
 void install_routed_kernels() {
   using enum c10::DispatchKey;
   torch::Library& library = kernels_for("aten", PrivateUse1);
+  if (!host_memory()) {
+    for (const CardBinding::Install install : CardBinding::all()) install(library);
+  }
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& id : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(id);

@@ -5,6 +5,8 @@
 #include <memory>
 
 #include "anynpu/ops.h"
+#include "anynpu/reference.h"
+#include "anynpu/staging.h"
 #include "anynpu/workspace.h"
 #include "python/bindings.h"
 
@@ -13,59 +15,28 @@ namespace py = pybind11;
 namespace anynpu::torch_ext {
 namespace {
 
-constexpr int64_t kSide = 64;
 constexpr int64_t kTimeoutMs = 30'000;
 
-// Runs small ops on device 0.
-class RouteFinder {
- public:
-  explicit RouteFinder(const Plugin& plugin)
-      : stream_(plugin, 0), context_(stream_.context()), workspace_(context_) {}
-
-  py::dict routes_for(anynpu_dtype dtype) {
-    const Tensor a = zeros(dtype);
-    const Tensor out = zeros(dtype);
-    const Tensor scales = zeros(ANYNPU_FLOAT8_E8M0, kSide / 32);
-    const Tensor codes = zeros(ANYNPU_FLOAT4_E2M1_X2, kSide / 2);
-    const Tensor other = zeros(dtype == ANYNPU_FLOAT32 ? ANYNPU_FLOAT16 : ANYNPU_FLOAT32);
-    py::dict routes;
-    routes["strided copy"] = route(ANYNPU_OP_COPY, {transposed(a)}, {out});
-    routes["conversion"] = route(ANYNPU_OP_COPY, {a}, {other});
-    routes["add"] = route(ANYNPU_OP_ELTWISE, {a, a}, {out});
-    routes["multiply"] = route(ANYNPU_OP_ELTWISE, {a, a}, {out}, ANYNPU_PRODUCT);
-    routes["maximum"] = route(ANYNPU_OP_ELTWISE, {a, a}, {out}, ANYNPU_MAX);
-    routes["matmul"] = route(ANYNPU_OP_MATMUL, {a, a}, {out});
-    routes["mx_quantize"] = route(ANYNPU_OP_MX_QUANTIZE, {a}, {codes, scales});
-    routes["mx_matmul"] = route(ANYNPU_OP_MX_MATMUL, {codes, scales, codes, scales}, {out});
-    synchronize(context_);
-    return routes;
-  }
-
- private:
-  Tensor zeros(anynpu_dtype dtype, int64_t columns = kSide) {
-    const Tensor tensor = workspace_.tensor(dtype, std::array{kSide, columns});
-    set_bytes(context_, tensor.data, 0, extent_bytes(tensor));
-    return tensor;
-  }
-
-  std::string_view route(anynpu_op_kind kind, const std::vector<Tensor>& inputs,
-                         const std::vector<Tensor>& outputs, anynpu_reduce_op reduce = ANYNPU_SUM) {
-    const Route route = run_step(make_op(kind, inputs, outputs, reduce), context_);
-    return kRouteNames.at(static_cast<size_t>(route));
-  }
-
-  Stream stream_;
-  Context context_;
-  Workspace workspace_;
-};
-
+// The route of each op's samples on device 0, by dtype and name. Of several, the first counts.
 py::dict op_routes(const Plugin& plugin) {
-  RouteFinder finder(plugin);
-  py::dict routes;
+  const Stream stream(plugin, 0);
+  const Context context = stream.context();
+  Workspace workspace(context);
+  void* block = workspace.allocate(reference::SampleCall::kBytes);
+  py::dict table;
   for (const anynpu_dtype dtype : {ANYNPU_FLOAT32, ANYNPU_FLOAT16, ANYNPU_BFLOAT16}) {
-    routes[py::str(name_of(dtype))] = finder.routes_for(dtype);
+    py::dict routes;
+    for (const reference::Sample& sample : reference::samples(dtype)) {
+      if (routes.contains(py::str(sample.name))) continue;
+      reference::SampleCall call(sample, block);
+      copy_and_wait(context, block, call.image(), call.kBytes, ANYNPU_HOST_TO_DEVICE);
+      const Route route = run_step(call.op(), context);
+      routes[py::str(sample.name)] = kRouteNames.at(static_cast<size_t>(route));
+    }
+    table[py::str(name_of(dtype))] = routes;
   }
-  return routes;
+  synchronize(context);
+  return table;
 }
 
 // The dtypes that a communicator on device 0 takes, for each collective and all-reduce op.

@@ -87,7 +87,7 @@ bool CallLauncher::is_supported(const Op& op, const Context& context) const {
   Op bound = op;
   bound.inputs = inputs.data();
   bound.comm = communicator_->handle();
-  return is_native(bound, context);
+  return reserve_native(bound, context);
 }
 
 // ---- Calls ----
