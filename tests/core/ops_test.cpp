@@ -136,6 +136,31 @@ TEST_F(Ops, ErrorsNameTheArgument) {
   EXPECT_THAT(error({matrix(2, 3)}, matrix(2, 5)), HasSubstr("got 1 inputs"));
 }
 
+TEST_F(Ops, AnEmptyFirstOutputDoesNotSkipTheOthers) {
+  const std::array inputs{matrix(0, 3), matrix(0, 3), matrix(0, 1), vector(3)};
+  const std::array outputs{matrix(0, 3), vector(3)};
+  std::ranges::fill(std::span(static_cast<float*>(outputs[1].data), 3), NAN);
+  EXPECT_EQ(run(make_op(ANYNPU_OP_RMS_NORM_BACKWARD, inputs, outputs), context), Route::kComposed);
+  for (int64_t j = 0; j < 3; ++j) EXPECT_EQ(at(outputs[1], 0, j), 0);
+}
+
+TEST_F(Ops, AnyOpIsAGraphNode) {
+  Graph graph;
+  const auto x = graph.input();
+  const auto weight = graph.input();
+  const auto norm =
+      graph.append({.op = ANYNPU_OP_RMS_NORM, .operands = {x, weight}, .scalars = {1}});
+  graph.output(graph.add(norm, x));
+  const std::array inputs{matrix(3, 5), vector(5)};
+  const Tensor y = matrix(3, 5);
+  graph.run(inputs, {&y, 1}, context);
+  expect_values(y, [&](int64_t i, int64_t j) {
+    const double rms = std::sqrt((dot(inputs[0], transposed(inputs[0]), i, i) / 5.0) + 1);
+    return static_cast<float>(at(inputs[0], i, j) / rms * at(inputs[1], 0, j)) +
+           at(inputs[0], i, j);
+  });
+}
+
 TEST_F(Ops, OneGraphRunsOnManyShapes) {
   Graph graph;
   const auto x = graph.input();

@@ -274,6 +274,8 @@ def use_device():
     torch.npu.mem_get_info()
     torch.npu.synchronize()
     assert y.minimum(y).half().float().tolist() == [[16] * 4] * 4
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.nn.functional.rms_norm(x.requires_grad_(), [4]).backward(y)
     del x, y, start, end
     empty_caches()
 

@@ -58,6 +58,13 @@ def by_aten(op, reduce, scalars, xs, like):
             return [dequantize(*xs)]
         case "mx_matmul":
             return [dequantize(*xs[:2]) @ dequantize(*xs[2:]).T]
+        case "rms_norm":
+            return torch._fused_rms_norm(wide[0], wide[1].shape, wide[1], scalars[0])
+        case "rms_norm_backward":
+            grad, x, rstd, weight = wide
+            eps = (rstd**-2 - x.square().mean(1, keepdim=True)).unique().item()
+            leaves = [x.requires_grad_(), weight.requires_grad_()]
+            return torch.autograd.grad(torch.rms_norm(x, weight.shape, weight, eps), leaves, grad)
     raise AssertionError(f"{op} has no counterpart in this test")
 
 

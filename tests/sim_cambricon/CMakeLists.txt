@@ -50,6 +50,7 @@ plugins:
 endfunction()
 
 add_neuware(3 cambricon-toolkit3-sim 6 1 "cnrtMemcpyAsync_V3;cnnlCreateMatMulDescriptor;\
-cnnlDestroyMatMulDescriptor;cnnlCreateMatMulAlgo;cnnlDestroyMatMulAlgo")
+cnnlDestroyMatMulDescriptor;cnnlCreateMatMulAlgo;cnnlDestroyMatMulAlgo;cnnl*NormDesc;cnnlRmsNorm*_v2")
 add_neuware(4 cambricon-sim 7 2
-  "cnnlMatMulDescCreate;cnnlMatMulDescDestroy;cnnlMatMulAlgoCreate;cnnlMatMulAlgoDestroy")
+  "cnnlMatMulDescCreate;cnnlMatMulDescDestroy;cnnlMatMulAlgoCreate;cnnlMatMulAlgoDestroy;\
+cnnlRmsNormForward;cnnlRmsNormBackward")

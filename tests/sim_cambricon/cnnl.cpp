@@ -5,7 +5,7 @@
 #include <map>
 
 #include "sim_cambricon/neuware.h"
-#include "sim_engine/tensor.h"
+#include "sim_engine/norm.h"
 
 namespace {
 
@@ -52,6 +52,7 @@ auto& handles = *new sim::Handles<Handle>("cnnl_handle");
 auto& tensors = *new sim::Handles<std::optional<Layout>>("tensor_descriptor");
 auto& additions = *new sim::Handles<std::optional<Type>>("op_tensor_descriptor");
 auto& matmuls = *new sim::Handles<Attributes>("matmul_descriptor");
+auto& norms = *new sim::Handles<int>("norm_descriptor");
 auto& heuristics = *new sim::Handles<Problem>("matmul_heuristic");
 auto& algorithms = *new sim::Handles<Problem>("matmul_algorithm");
 
@@ -193,6 +194,45 @@ void multiply_in_half(const sim::Matmul& how, const Tensor& a, const Tensor& b, 
     sim::matmul(step, term(a, 1), term(b, 0), out);
     step = {.alpha = how.alpha, .addend = out};
   }
+}
+
+void require_norm(int axis, const Tensor& x, const Tensor& weight, const Tensor& saved,
+                  std::initializer_list<Tensor> like_x) {
+  require(x.shape.size() == 2 && axis == 1, "the simulator normalises the rows of a matrix");
+  require(!sim::is_integer(x.type) && weight.type == x.type && weight.shape == Dims{x.shape[1]},
+          "the weight does not fit");
+  require(saved.type == Type::kFloat32 && saved.shape == Dims{x.shape[0]}, "`saved` does not fit");
+  for (const Tensor& t : like_x) require(t.type == x.type && t.shape == x.shape, "not like x");
+}
+
+// Turns the inverse of the root mean square into what the library saves, and back.
+void convert_saved(const Tensor& from, const Tensor& to, bool saves_rms) {
+  std::vector<double> values = sim::read(from);
+  for (double& value : values) value = saves_rms ? 1 / value : value;
+  sim::write(values, to);
+}
+
+void norm_forward(void* handle, int axis, const Tensor& x, const Tensor& weight, const void* bias,
+                  float eps, void* workspace, size_t bytes, const Tensor& y, const Tensor& saved) {
+  require(bias == nullptr, "a bias is not simulated", Fault::kUnsupported);
+  require_norm(axis, x, weight, saved, {y});
+  launch(handle, workspace, bytes, [=, saves_rms = sim::number_setting("cnnl_saves_rms", 0) != 0] {
+    sim::rms_norm(x, weight, eps, y, saved);
+    convert_saved(saved, saved, saves_rms);
+  });
+}
+
+void norm_backward(void* handle, int axis, const Tensor& x, const Tensor& dy, const Tensor& weight,
+                   const Tensor& saved, void* workspace, size_t bytes, const Tensor& dx,
+                   const Tensor& dweight, const void* dbias) {
+  require(dbias == nullptr, "a bias is not simulated", Fault::kUnsupported);
+  require_norm(axis, x, weight, saved, {dy, dx});
+  require(dweight.type == weight.type && dweight.shape == weight.shape, "not like the weight");
+  launch(handle, workspace, bytes, [=, saves_rms = sim::number_setting("cnnl_saves_rms", 0) != 0] {
+    const Tensor rstd = Tensor::scratch(saved.type, saved.shape);
+    convert_saved(saved, rstd, saves_rms);
+    sim::rms_norm_grad(dy, x, rstd, weight, dx, dweight);
+  });
 }
 
 Attributes default_attributes() {
@@ -352,6 +392,60 @@ int cnnlMulN(void* handle, void* const* layouts, const void* const* data, uint32
         sim::binary({.op = sim::Reduce::kProduct}, out, inputs[i], out);
       }
     });
+  });
+}
+
+int cnnlCreateNormDesc(void** norm) { return create(__func__, norms, norm); }
+int cnnlDestroyNormDesc(void* norm) { return destroy(__func__, norms, norm); }
+
+int cnnlGetRmsNormOpWorkspaceSize(void* handle, int /*axis*/, void* x, size_t* bytes) {
+  return workspace_size(__func__, handle, {x}, bytes);
+}
+
+int cnnlGetRmsNormBackwardWorkspaceSize(void* handle, void* x, int /*axis*/, size_t* bytes) {
+  return workspace_size(__func__, handle, {x}, bytes);
+}
+
+int cnnlRmsNormForward(void* handle, int axis, void* x_layout, const void* x, void* w_layout,
+                       const void* w, const void* bias, float eps, void* workspace, size_t bytes,
+                       void* y_layout, void* y, void* saved_layout, void* saved) {
+  return api(__func__, [&] {
+    norm_forward(handle, axis, dense(x_layout, x), dense(w_layout, w), bias, eps, workspace, bytes,
+                 dense(y_layout, y), dense(saved_layout, saved));
+  });
+}
+
+int cnnlRmsNormForward_v2(void* handle, int axis, float eps, void* norm, void* x_layout,
+                          const void* x, void* w_layout, const void* w, const void* bias,
+                          void* workspace, size_t bytes, void* y_layout, void* y,
+                          void* saved_layout, void* saved) {
+  return api(__func__, [&] {
+    norms.get(norm);
+    norm_forward(handle, axis, dense(x_layout, x), dense(w_layout, w), bias, eps, workspace, bytes,
+                 dense(y_layout, y), dense(saved_layout, saved));
+  });
+}
+
+int cnnlRmsNormBackward(void* handle, int axis, void* x_layout, const void* x, void* dy_layout,
+                        const void* dy, void* w_layout, const void* w, void* saved_layout,
+                        const void* saved, void* workspace, size_t bytes, void* dx_layout, void* dx,
+                        void* dw_layout, void* dw, void* dbias) {
+  return api(__func__, [&] {
+    norm_backward(handle, axis, dense(x_layout, x), dense(dy_layout, dy), dense(w_layout, w),
+                  dense(saved_layout, saved), workspace, bytes, dense(dx_layout, dx),
+                  dense(dw_layout, dw), dbias);
+  });
+}
+
+int cnnlRmsNormBackward_v2(void* handle, int axis, void* norm, void* x_layout, const void* x,
+                           void* dy_layout, const void* dy, void* w_layout, const void* w,
+                           void* saved_layout, const void* saved, void* workspace, size_t bytes,
+                           void* dx_layout, void* dx, void* dw_layout, void* dw, void* dbias) {
+  return api(__func__, [&] {
+    norms.get(norm);
+    norm_backward(handle, axis, dense(x_layout, x), dense(dy_layout, dy), dense(w_layout, w),
+                  dense(saved_layout, saved), workspace, bytes, dense(dx_layout, dx),
+                  dense(dw_layout, dw), dbias);
   });
 }
 

@@ -9,6 +9,7 @@
 //   cncl_int64     whether CNCL has the 64-bit integers (0 in CNToolkit 3, 1 in 4)
 //   cnnl_mixed     whether OpTensor takes float32 beside a half type (1)
 //   cnnl_renumber  "tf32", "beta", "add" or "cast": that enum value means something else
+//   cnnl_saves_rms 1: an RMS norm saves the root mean square, not its inverse (0)
 #pragma once
 
 #include <memory>

@@ -88,6 +88,7 @@ using enum OpAttribute::Type;
 
 extern const OpRules kCopy, kFill, kEltwise, kMatmul, kFusedMatmul;
 extern const OpRules kMxQuantize, kMxDequantize, kMxMatmul;
+extern const OpRules kRmsNorm, kRmsNormBackward;
 
 inline constexpr ShortList<OpSlot> kMatmulInputs{
     {"x", kStrided}, {"weight", kStrided}, {"bias", kStrided | kOptional}};
@@ -115,6 +116,10 @@ inline constexpr auto kRows = std::to_array<OpRow>({
     {ANYNPU_OP_MX_MATMUL, "mx_matmul",
      {{"a"}, {"a_scale"}, {"b"}, {"b_scale"}, {"bias", kOptional}}, {{"the output"}}, {},
      &kMxMatmul},
+    {ANYNPU_OP_RMS_NORM, "rms_norm", {{"x"}, {"weight"}}, {{"y"}, {"rstd"}}, {{"eps", kReal}},
+     &kRmsNorm},
+    {ANYNPU_OP_RMS_NORM_BACKWARD, "rms_norm_backward", {{"grad"}, {"x"}, {"rstd"}, {"weight"}},
+     {{"grad_x"}, {"grad_weight"}}, {}, &kRmsNormBackward},
 });
 // clang-format on
 

@@ -329,6 +329,11 @@ ANYNPU_ENUM(anynpu_op_kind){
     ANYNPU_OP_MX_DEQUANTIZE = 8,
     /* a, a_scale (M rows), b, b_scale (N rows), bias (float32) -> a @ b.T + bias, [M,N] */
     ANYNPU_OP_MX_MATMUL = 9,
+    /* Since 1.2. x [M,N], weight [N] -> x * rstd * weight, rstd [M,1]. rstd is 1 / sqrt(mean(x^2) +
+     * eps) in float32, or float64 for that dtype. `scalars` are {eps}. All are contiguous. */
+    ANYNPU_OP_RMS_NORM = 10,
+    /* the gradient of y, x, rstd, weight -> the gradients of x and of weight */
+    ANYNPU_OP_RMS_NORM_BACKWARD = 11,
 };
 
 /* Optional tensors at the end of `inputs` or `outputs` are left out by the count. One before a

@@ -22,6 +22,9 @@ bool supports_mx_quantize(const Op& op);
 void run_mx_quantize(const Op& op, const anynpu_call& call);
 bool supports_mx_matmul(const Op& op);
 void run_mx_matmul(const Op& op, const anynpu_call& call);
+bool supports_rms_norm(const Op& op);
+void run_rms_norm(const Op& op, const anynpu_call& call);
+void run_rms_norm_backward(const Op& op, const anynpu_call& call);
 
 inline constexpr auto kKernels = std::to_array<support::Kernel>({
     {ANYNPU_OP_COPY, run_copy, supports_copy},
@@ -33,6 +36,8 @@ inline constexpr auto kKernels = std::to_array<support::Kernel>({
     {ANYNPU_OP_ALL_GATHER_MATMUL, run_fused, supports_fused, nullptr, reserve_fused},
     {ANYNPU_OP_MX_QUANTIZE, run_mx_quantize, supports_mx_quantize},
     {ANYNPU_OP_MX_MATMUL, run_mx_matmul, supports_mx_matmul},
+    {ANYNPU_OP_RMS_NORM, run_rms_norm, supports_rms_norm},
+    {ANYNPU_OP_RMS_NORM_BACKWARD, run_rms_norm_backward, supports_rms_norm},
 });
 
 // Steps of the others.

@@ -24,6 +24,8 @@
 #include <aclnnop/aclnn_maximum.h>
 #include <aclnnop/aclnn_minimum.h>
 #include <aclnnop/aclnn_mul.h>
+#include <aclnnop/aclnn_rms_norm.h>
+#include <aclnnop/aclnn_rms_norm_grad.h>
 #include <hccl/hccl.h>
 
 #if __has_include(<hccl/hccl_comm.h>)

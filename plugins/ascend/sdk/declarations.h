@@ -57,10 +57,10 @@ struct aclCANNPackageVersion {
   X(aclDataType, ACL_BF16, 27)
 
 // The SDK has these as macros, whose names we can't share: our name, theirs, the value.
-#define ACL_MACROS(X)                                     \
-  X(kEventSync, ACL_EVENT_SYNC, 1)                        \
-  X(kEventTimeLine, ACL_EVENT_TIME_LINE, 8)               \
-  X(kStopOnFailure, ACL_STOP_ON_FAILURE, 1)               \
+#define ACL_MACROS(X)                       \
+  X(kEventSync, ACL_EVENT_SYNC, 1)          \
+  X(kEventTimeLine, ACL_EVENT_TIME_LINE, 8) \
+  X(kStopOnFailure, ACL_STOP_ON_FAILURE, 1) \
   X(kDumpArguments, ACL_OP_DUMP_OP_AICORE_ARGS, 1)
 
 // Since CANN 9.
@@ -249,6 +249,10 @@ struct aclOpExecutor;
                  const aclTensor*, const aclTensor*, const aclTensor*, bool, bool, int64_t,       \
                  aclTensor*)                                                                      \
   ACLNN_OPERATOR(X, kOptional, aclnnAmax, const aclTensor*, const aclIntArray*, bool, aclTensor*) \
+  ACLNN_OPERATOR(X, kOptional, aclnnRmsNorm, const aclTensor*, const aclTensor*, double,          \
+                 const aclTensor*, const aclTensor*)                                              \
+  ACLNN_OPERATOR(X, kOptional, aclnnRmsNormGrad, const aclTensor*, const aclTensor*,              \
+                 const aclTensor*, const aclTensor*, const aclTensor*, const aclTensor*)          \
   ACLNN_OPERATOR(X, kOptional, aclnnCast, const aclTensor*, aclDataType, aclTensor*)
 
 ACL_CONSTANTS(ANYNPU_SDK_CONSTANT)

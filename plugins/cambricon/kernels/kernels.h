@@ -14,11 +14,16 @@ bool supports_eltwise(const Op& op);
 void run_eltwise(const Op& op, const anynpu_call& lent);
 bool supports_matmul(const Op& op);
 void run_matmul(const Op& op, const anynpu_call& lent);
+bool supports_rms_norm(const Op& op);
+void run_rms_norm(const Op& op, const anynpu_call& lent);
+void run_rms_norm_backward(const Op& op, const anynpu_call& lent);
 
 inline constexpr auto kKernels = std::to_array<support::Kernel>({
     {ANYNPU_OP_COPY, run_copy, supports_copy},
     {ANYNPU_OP_ELTWISE, run_eltwise, supports_eltwise},
     {ANYNPU_OP_MATMUL, run_matmul, supports_matmul},
+    {ANYNPU_OP_RMS_NORM, run_rms_norm, supports_rms_norm},
+    {ANYNPU_OP_RMS_NORM_BACKWARD, run_rms_norm_backward, supports_rms_norm},
 });
 
 // A step of the others, between tensors of one dtype.

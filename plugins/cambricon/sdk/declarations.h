@@ -144,6 +144,7 @@ enum class cnnlNanPropagation_t : int32_t {};
 using cnnlHandle_t = struct cnnlContext*;
 using cnnlTensorDescriptor_t = struct cnnlTensorStruct*;
 using cnnlOpTensorDescriptor_t = struct cnnlOpTensorStruct*;
+using cnnlNormDescriptor_t = struct cnnlNormStruct*;
 using cnnlMatMulDescriptor_t = struct cnnlMatMulStruct*;
 using cnnlMatMulAlgo_t = struct cnnlMatMulAlgoStruct*;
 using cnnlMatMulPrefer_t = struct cnnlMatMulPrefer*;
@@ -170,6 +171,10 @@ using cnnlMatMulHeuristicResult_t = struct cnnlMatMulHeuristicResult*;
   X(cnnlMatMulDescAttribute_t, CNNL_MATMUL_USE_BETA, 11)         \
   X(cnnlOpTensorDesc_t, CNNL_OP_TENSOR_ADD, 0)                   \
   X(cnnlNanPropagation_t, CNNL_NOT_PROPAGATE_NAN, 0)
+
+// A tensor among a kernel's parameters.
+#define CNNL_IN cnnlTensorDescriptor_t, const void*
+#define CNNL_OUT cnnlTensorDescriptor_t, void*
 
 // clang-format off
 #define CNNL_FUNCTIONS(X)                                                                         \
@@ -209,6 +214,22 @@ using cnnlMatMulHeuristicResult_t = struct cnnlMatMulHeuristicResult*;
                             void*, size_t), cnnlMinimum)                                          \
   X(kOptional, cnnlStatus_t(cnnlHandle_t, const cnnlTensorDescriptor_t*, const void* const*,      \
                             uint32_t, cnnlTensorDescriptor_t, void*), cnnlMulN)                   \
+  X(kOptional, cnnlStatus_t(cnnlNormDescriptor_t*), cnnlCreateNormDesc)                           \
+  X(kOptional, cnnlStatus_t(cnnlNormDescriptor_t), cnnlDestroyNormDesc)                           \
+  X(kOptional, cnnlStatus_t(cnnlHandle_t, int, cnnlTensorDescriptor_t, size_t*),                  \
+    cnnlGetRmsNormOpWorkspaceSize)                                                                \
+  X(kOptional, cnnlStatus_t(cnnlHandle_t, cnnlTensorDescriptor_t, int, size_t*),                  \
+    cnnlGetRmsNormBackwardWorkspaceSize)                                                          \
+  X(kOptional, cnnlStatus_t(cnnlHandle_t, int, CNNL_IN, CNNL_IN, const void*, float, void*,       \
+                            size_t, CNNL_OUT, CNNL_OUT), cnnlRmsNormForward)                      \
+  X(kOptional, cnnlStatus_t(cnnlHandle_t, int, float, cnnlNormDescriptor_t, CNNL_IN, CNNL_IN,     \
+                            const void*, void*, size_t, CNNL_OUT, CNNL_OUT),                      \
+    cnnlRmsNormForward_v2)                                                                        \
+  X(kOptional, cnnlStatus_t(cnnlHandle_t, int, CNNL_IN, CNNL_IN, CNNL_IN, CNNL_IN, void*, size_t, \
+                            CNNL_OUT, CNNL_OUT, void*), cnnlRmsNormBackward)                      \
+  X(kOptional, cnnlStatus_t(cnnlHandle_t, int, cnnlNormDescriptor_t, CNNL_IN, CNNL_IN, CNNL_IN,   \
+                            CNNL_IN, void*, size_t, CNNL_OUT, CNNL_OUT, void*),                   \
+    cnnlRmsNormBackward_v2)                                                                       \
   X(kRequired, cnnlStatus_t(cnnlMatMulDescriptor_t*),                                             \
     cnnlCreateMatMulDescriptor, cnnlMatMulDescCreate)                                             \
   X(kRequired, cnnlStatus_t(cnnlMatMulDescriptor_t),                                              \
