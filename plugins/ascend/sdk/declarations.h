@@ -249,6 +249,10 @@ struct aclOpExecutor;
                  const aclTensor*, const aclTensor*, const aclTensor*, bool, bool, int64_t,       \
                  aclTensor*)                                                                      \
   ACLNN_OPERATOR(X, kOptional, aclnnAmax, const aclTensor*, const aclIntArray*, bool, aclTensor*) \
+  ACLNN_OPERATOR(X, kOptional, aclnnRmsNorm, const aclTensor*, const aclTensor*, double,          \
+                 const aclTensor*, const aclTensor*)                                              \
+  ACLNN_OPERATOR(X, kOptional, aclnnRmsNormGrad, const aclTensor*, const aclTensor*,              \
+                 const aclTensor*, const aclTensor*, const aclTensor*, const aclTensor*)          \
   ACLNN_OPERATOR(X, kOptional, aclnnCast, const aclTensor*, aclDataType, aclTensor*)
 
 ACL_CONSTANTS(ANYNPU_SDK_CONSTANT)
