@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "anynpu/plugin_support.h"
-#include "plugins/ascend/comm.h"
+#include "plugins/ascend/communicator.h"
 
 namespace anynpu::ascend {
 namespace {
@@ -107,7 +107,7 @@ struct Parts {
 
 class Launch {
  public:
-  Launch(const anynpu_comm& comm, const Collective& collective, const anynpu_call& call)
+  Launch(anynpu_comm& comm, const Collective& collective, const anynpu_call& call)
       : comm_(comm), request_(collective), call_(call) {}
 
   void run() const {
@@ -116,16 +116,8 @@ class Launch {
     switch (request_.kind) {
       case ANYNPU_BARRIER:
         return queue(hccl_.HcclBarrier);
-      case ANYNPU_BROADCAST:
-        return queue(hccl_.HcclBroadcast, address(*recv), recv->count, type(), request_.root);
-      case ANYNPU_ALL_REDUCE:
-        return queue(hccl_.HcclAllReduce, address(*send), address(*recv), send->count, type(),
-                     op());
       case ANYNPU_REDUCE:
-        // HCCL wants an output on every rank.
-        return queue(hccl_.HcclReduce, address(*send),
-                     is_root() ? address(*recv) : scratch(send->count), send->count, type(), op(),
-                     request_.root);
+        return reduce(*send);
       case ANYNPU_ALL_GATHER:
         return all_gather(*send, Parts(recv, comm_.size));
       case ANYNPU_REDUCE_SCATTER:
@@ -133,15 +125,25 @@ class Launch {
       case ANYNPU_ALL_TO_ALL:
         return all_to_all(Parts(send, comm_.size), Parts(recv, comm_.size));
       default:
-        fail(ANYNPU_UNSUPPORTED, "HCCL has no collective of kind {}", int{request_.kind});
+        return launch_even(request_);
     }
   }
 
  private:
+  void launch_even(const Collective& collective) const {
+    comm_.launch(collective, type(), op(), call_);
+  }
+
+  // HCCL wants an output on every rank.
+  void reduce(const Span& send) const {
+    Collective collective = request_;
+    const Span output = comm_.rank() == request_.root ? *request_.recv : Span{scratch(send.count)};
+    collective.recv = &output;
+    launch_even(collective);
+  }
+
   void all_gather(const Span& send, const Parts& recv) const {
-    if (recv.is_even()) {
-      return queue(hccl_.HcclAllGather, address(send), address(recv.all), send.count, type());
-    }
+    if (recv.is_even()) return launch_even(request_);
     // The V collectives don't work in place.
     void* source = overlap(send, recv.all) ? scratch(send.count) : address(send);
     if (overlap(send, recv.all)) copy(send.data, source, send.count);
@@ -150,10 +152,7 @@ class Launch {
   }
 
   void reduce_scatter(const Parts& send, const Span& recv) const {
-    if (send.is_even()) {
-      return queue(hccl_.HcclReduceScatter, address(send.all), address(recv), recv.count, type(),
-                   op());
-    }
+    if (send.is_even()) return launch_even(request_);
     void* target = overlap(recv, send.all) ? scratch(recv.count) : address(recv);
     queue(hccl_.HcclReduceScatterV, send.all.data, send.counts.data(), send.offsets.data(), target,
           recv.count, type(), op());
@@ -168,7 +167,7 @@ class Launch {
 
   template <typename Function, typename... Args>
   void queue(const Function& function, Args... args) const {
-    call_hccl(function, args..., comm_.handle, call_.stream);
+    comm_.use([&](HcclComm handle) { call_hccl(function, args..., handle, call_.stream); });
   }
 
   void copy(const void* from, void* to, size_t count) const {
@@ -190,12 +189,13 @@ class Launch {
   }
 
   [[nodiscard]] size_t bytes(size_t count) const { return count * size_of(request_.dtype); }
-  [[nodiscard]] bool is_root() const { return comm_.rank == request_.root; }
   [[nodiscard]] HcclDataType type() const { return hccl_type(request_.dtype).value(); }
-  [[nodiscard]] HcclReduceOp op() const { return hccl_op(request_.reduce).value(); }
+  [[nodiscard]] HcclReduceOp op() const {
+    return hccl_op(request_.reduce).value_or(HCCL_REDUCE_SUM);
+  }
 
   const Hccl& hccl_ = cann().hccl;
-  const anynpu_comm& comm_;
+  anynpu_comm& comm_;
   const Collective& request_;
   const anynpu_call& call_;
 };
@@ -232,12 +232,10 @@ void launch_collective(anynpu_comm* comm, const Collective* collective, const an
     fail(ANYNPU_UNSUPPORTED, "HCCL has no {} of {} with {} on {}", name_of(collective->kind),
          name_of(collective->dtype), name_of(collective->reduce), cann().soc);
   }
-  comm->check_not_aborted();
   Launch(*comm, *collective, *call).run();
 }
 
 void transfer(anynpu_comm* comm, const Message* messages, size_t count, const anynpu_call* call) {
-  comm->check_not_aborted();
   if (count == 0) return;
   std::vector<HcclSendRecvItem> items;
   items.reserve(count);
@@ -249,7 +247,9 @@ void transfer(anynpu_comm* comm, const Message* messages, size_t count, const an
                      .remoteRank = static_cast<uint32_t>(message.peer)});
   }
   // Also for a single message, which the peer may have put in a batch.
-  call_hccl(cann().hccl.HcclBatchSendRecv, items.data(), count, comm->handle, call->stream);
+  comm->use([&](HcclComm handle) {
+    call_hccl(cann().hccl.HcclBatchSendRecv, items.data(), count, handle, call->stream);
+  });
 }
 
 }  // namespace anynpu::ascend

@@ -18,9 +18,6 @@ struct HostTensor {
   Tensor view{};
 };
 
-// As synchronize(), for a caller that is about to free host memory which the stream copies.
-void wait_for_copies(const Context& context);
-
 // Calls queue(), which queues copies to or from the host, and waits for the context's stream. It
 // waits also if that throws, so the host memory may always go afterwards.
 template <typename Queue>
@@ -28,10 +25,10 @@ void copy_and_wait(const Context& context, const Queue& queue) {
   try {
     queue();
   } catch (...) {
-    wait_for_copies(context);
+    synchronize(context);
     throw;
   }
-  wait_for_copies(context);
+  synchronize(context);
 }
 void copy_and_wait(const Context& context, void* to, const void* from, size_t bytes,
                    anynpu_copy_kind kind);

@@ -3,7 +3,6 @@
 #include "anynpu/ops.h"
 #include "anynpu/workspace.h"
 #include "ops/compose.h"
-#include "warn.h"
 
 namespace anynpu {
 namespace {
@@ -24,16 +23,6 @@ bool copy_on_device(const Tensor& from, const Tensor& to, const Context& context
 }
 
 }  // namespace
-
-void wait_for_copies(const Context& context) {
-  try {
-    synchronize(context);
-  } catch (const Error& error) {
-    // Perhaps only the wait has failed, and the copies run on. A wait that can still succeed must.
-    if (error.status() == ANYNPU_DEVICE_ERROR) warn_on_failure([&] { drain(context); });
-    throw;
-  }
-}
 
 void copy_and_wait(const Context& context, void* to, const void* from, size_t bytes,
                    anynpu_copy_kind kind) {

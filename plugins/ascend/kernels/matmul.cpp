@@ -2,7 +2,7 @@
 #include <bit>
 #include <limits>
 
-#include "plugins/ascend/comm.h"
+#include "plugins/ascend/communicator.h"
 #include "plugins/ascend/kernels/kernels.h"
 
 namespace anynpu::ascend {
@@ -97,14 +97,15 @@ bool supports_fused(const Op& op) {
   const anynpu_dtype dtype = op.inputs[0].dtype;
   if (op.comm == nullptr || !op.comm->agreed.fused || !op.comm->agreed.one_host) return false;
   if (op.reduce != ANYNPU_SUM || !is_half(dtype) || !all_have_type(op, dtype)) return false;
-  const anynpu_comm* holder = op.comm->device->fused_comm;
+  const anynpu_comm* holder = Device::at(op.comm->device()).fused_comm;
   return fits_fused_limits(op) && (holder == nullptr || holder == op.comm);
 }
 
 bool reserve_fused(const Op& op) {
   const anynpu_comm* holder = nullptr;
   return !cann().chip.one_fused_communicator ||
-         op.comm->device->fused_comm.compare_exchange_strong(holder, op.comm) || holder == op.comm;
+         Device::at(op.comm->device()).fused_comm.compare_exchange_strong(holder, op.comm) ||
+         holder == op.comm;
 }
 
 // The operators add their bias on every rank before the reduction, or ignore it, so they get none.
@@ -113,7 +114,7 @@ void run_fused(const Op& op, const anynpu_call& call) {
   const Tensor& w = op.inputs[1];
   const Tensor& y = op.outputs[0];
   const char* group = op.comm->name.c_str();
-  op.comm->check_not_aborted();
+  op.comm->use([](HcclComm) {});  // throws after an abort
   if (op.kind == ANYNPU_OP_MATMUL_ALL_REDUCE) {
     run_operator(ACLNN(MatmulAllReduce), call, x, w, nullptr, group, kSum, kCommTurn, kStreamMode,
                  y);

@@ -38,7 +38,7 @@ void copy_dense(const at::Tensor& to, const at::Tensor& from, bool non_blocking)
   copy_bytes(context, to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes(), kind);
   if (kind == ANYNPU_DEVICE_TO_DEVICE) return;
   if (!non_blocking || !hold_pinned((to.is_cpu() ? to : from).storage(), stream)) {
-    wait_for_copies(context);
+    synchronize(context);
   }
 }
 
