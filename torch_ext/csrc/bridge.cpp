@@ -68,7 +68,7 @@ anynpu_dtype to_dtype(c10::ScalarType type) {
 
 void serve_device(DeviceOwner owner) { served_owner = new DeviceOwner(std::move(owner)); }
 
-void admit(const at::TensorBase& tensor) {
+void check_plain_memory(const at::TensorBase& tensor) {
   if (!tensor.is_privateuseone()) return;
   const DeviceOwner& owner = device_owner();
   const c10::ScalarType type = tensor.scalar_type();
@@ -82,7 +82,7 @@ void admit(const at::TensorBase& tensor) {
 }
 
 void* data_of(const at::TensorBase& tensor) {
-  admit(tensor);
+  check_plain_memory(tensor);
   return tensor.data_ptr();
 }
 

@@ -37,8 +37,8 @@ struct DeviceOwner {
 void serve_device(DeviceOwner owner);
 
 // Throws unless the tensor's memory holds what its dtype and strides say.
-void admit(const at::TensorBase& tensor);
-// The way to a tensor's memory for anything that a plugin gets: admits it first.
+void check_plain_memory(const at::TensorBase& tensor);
+// The way to a tensor's memory for anything that a plugin gets, after check_plain_memory().
 void* data_of(const at::TensorBase& tensor);
 
 // Whether the values are not the ones in memory.

@@ -1,4 +1,4 @@
-// A backend's life: meeting its peers, its lanes, splitting and leaving.
+// A backend's life: the handshake with its peers, its executors, splitting and leaving.
 #include "backend/backend.h"
 
 #include <boost/algorithm/string/predicate.hpp>
@@ -9,18 +9,18 @@
 #include "anynpu/dump.h"
 #include "backend/batch_work.h"
 #include "backend/gloo_transport.h"
-#include "backend/lane.h"
+#include "backend/group_executor.h"
 #include "backend/rendezvous.h"
 
 namespace anynpu::torch_ext {
 namespace {
 
-// What each rank tells the others when they meet.
-enum Note : char { kHasDevice = 1, kUsesHostPlugin = 2 };
+// What each rank tells the others in the handshake.
+enum RankFlag : char { kHasDevice = 1, kUsesHostPlugin = 2 };
 
 struct DefaultGroup {
   std::mutex mutex;
-  std::weak_ptr<Lane> lane;
+  std::weak_ptr<GroupExecutor> executor;
   std::string name;
 };
 
@@ -30,16 +30,16 @@ DefaultGroup& default_group() {
 }
 
 // Null unless the default group is open and ours.
-std::shared_ptr<Lane> default_lane() {
+std::shared_ptr<GroupExecutor> default_executor() {
   const std::lock_guard lock(default_group().mutex);
-  auto lane = default_group().lane.lock();
-  return lane && !lane->is_closed() ? lane : nullptr;
+  auto executor = default_group().executor.lock();
+  return executor && !executor->is_closed() ? executor : nullptr;
 }
 
 // A store can't tell a dead rank from a slow one, but the default group can.
 void check_alive(std::span<const int> global_ranks) {
-  const auto lane = default_lane();
-  const auto states = lane ? lane->peer_states() : std::vector<anynpu_peer_state>();
+  const auto executor = default_executor();
+  const auto states = executor ? executor->peer_states() : std::vector<anynpu_peer_state>();
   for (const int rank : global_ranks) {
     const anynpu_peer_state state = rank < std::ssize(states) ? states[rank] : ANYNPU_PEER_PRESENT;
     if (state == ANYNPU_PEER_LEFT || state == ANYNPU_PEER_LOST) {
@@ -108,7 +108,7 @@ Backend::Backend(const c10d::DistributedBackendOptions& options, PythonServices 
   if (options.global_ranks_in_group.empty()) {
     set_dump_rank(rank_);
     const std::lock_guard lock(default_group().mutex);
-    default_group().lane = host_lane_;
+    default_group().executor = host_executor_;
     default_group().name = options.group_id;
   }
 }
@@ -119,7 +119,7 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, const Options&
       python_(python),
       store_(std::move(store)),
       options_(c10::make_intrusive<OwnOptions>(options, this)),
-      labels_(options.global_ranks_in_group.begin(), options.global_ranks_in_group.end()),
+      global_ranks_(options.global_ranks_in_group.begin(), options.global_ranks_in_group.end()),
       timeout_(bounded(options.timeout)),
       // An entry costs more than a small collective, so the recorder is on only if asked for.
       needs_recorder_(
@@ -127,18 +127,20 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, const Options&
   set_up([&] {
     const Plugin& host = host_plugin();
     const bool uses_host_plugin = boost::iequals(active_config().plugin.value, host.name);
-    const char note =
+    const char flags =
         (python_.is_device_enabled() ? kHasDevice : 0) | (uses_host_plugin ? kUsesHostPlugin : 0);
-    TorchStore root(store_, "", labels_);
-    const Meeting meeting = meet(root, rank_, labels_, note, timeout_);
-    const auto all_have = [&](Note bit) {
-      return std::ranges::all_of(meeting.notes, [&](char theirs) { return (theirs & bit) != 0; });
+    TorchStore root(store_, "", global_ranks_);
+    const Handshake agreed = handshake(root, rank_, global_ranks_, flags, timeout_);
+    const auto all_have = [&](RankFlag bit) {
+      return std::ranges::all_of(agreed.flags, [&](char theirs) { return (theirs & bit) != 0; });
     };
-    prefix_ = meeting.prefix;
+    prefix_ = agreed.prefix;
     all_use_host_plugin_ = all_have(kUsesHostPlugin);
-    host_lane_ = open_lane(Group::create(host, group_options("host")), c10::kCPU);
-    // Now, because the first use may be a message, which only two ranks make.
-    if (all_have(kHasDevice)) lane_for(c10::impl::VirtualGuardImpl(c10::kPrivateUse1).getDevice());
+    host_executor_ = open_executor(Group::create(host, group_options("host")), c10::kCPU);
+    // The device's group is made now: its first use may be a message, in which only two ranks take
+    // part.
+    if (all_have(kHasDevice))
+      executor_for(c10::impl::VirtualGuardImpl(c10::kPrivateUse1).getDevice());
   });
   init();
 }
@@ -154,17 +156,17 @@ Backend* Backend::unwrap(c10d::Backend& backend) {
 
 // Torch numbers groups from 0, but a failed attempt to make one also takes a number.
 std::string Backend::default_group_name() {
-  if (!default_lane()) return "0";
+  if (!default_executor()) return "0";
   const std::lock_guard lock(default_group().mutex);
   return default_group().name;
 }
 
-void Backend::prepare_for_exit() { Lane::settle_all(); }
+void Backend::prepare_for_exit() { GroupExecutor::drain_and_stop_all(); }
 
-void Backend::run(const Op& op, c10::Device device) { lane_for(device).run(op, timeout_); }
+void Backend::run(const Op& op, c10::Device device) { executor_for(device).run(op, timeout_); }
 
 bool Backend::offer(uint64_t key, c10::Device device) {
-  return lane_for(device).offer(key, timeout_);
+  return executor_for(device).offer(key, timeout_);
 }
 
 GroupOptions Backend::group_options(const std::string& part) const {
@@ -172,46 +174,46 @@ GroupOptions Backend::group_options(const std::string& part) const {
   const Milliseconds timeout = timeout_;
   return {.rank = rank_,
           .size = size_,
-          .labels = labels_,
+          .labels = global_ranks_,
           .timeout = timeout,
-          .store = std::make_shared<TorchStore>(store_, prefix, labels_),
+          .store = std::make_shared<TorchStore>(store_, prefix, global_ranks_),
           .connect = [this, prefix, timeout] {
             return connect_gloo(
                 [&] { return python_.make_gloo(store_, prefix + "gloo", rank_, size_, timeout); });
           }};
 }
 
-Lane& Backend::lane_for(c10::Device device) {
-  if (device.is_cpu()) return *host_lane_;
+GroupExecutor& Backend::executor_for(c10::Device device) {
+  if (device.is_cpu()) return *host_executor_;
   TORCH_CHECK_VALUE(device.is_privateuseone(), "anynpu got a tensor on ", device,
                     "; expected the CPU or the device from anynpu.enable_device()");
-  if (!has_device_lane_) set_up([&] { open_device_lane(device); });
-  const c10::Device bound = device_lane_->device();
+  if (!has_device_executor_) set_up([&] { open_device_executor(device); });
+  const c10::Device bound = device_executor_->device();
   TORCH_CHECK_VALUE(bound.is_cpu() || bound == device, "a tensor is on ", device,
                     ", but this process group serves ", bound,
                     "; choose the device before making the group");
-  return *device_lane_;
+  return *device_executor_;
 }
 
-void Backend::open_device_lane(c10::Device device) {
+void Backend::open_device_executor(c10::Device device) {
   origin_.check();
   const std::lock_guard lock(device_mutex_);
-  if (has_device_lane_) return;
-  if (host_lane_->is_closed()) fail_closed();
+  if (has_device_executor_) return;
+  if (host_executor_->is_closed()) fail_closed();
   const Plugin& plugin = configured_plugin();
   if (all_use_host_plugin_ && &plugin == &host_plugin()) {
-    device_lane_ = host_lane_;
+    device_executor_ = host_executor_;
   } else {
     GroupOptions options = group_options("device");
     options.device = context_for(device).device;
-    device_lane_ = open_lane(Group::create(plugin, options), device);
+    device_executor_ = open_executor(Group::create(plugin, options), device);
   }
-  has_device_lane_ = true;
+  has_device_executor_ = true;
 }
 
-std::vector<std::shared_ptr<Lane>> Backend::lanes() const {
-  if (!has_device_lane_ || device_lane_ == host_lane_) return {host_lane_};
-  return {device_lane_, host_lane_};
+std::vector<std::shared_ptr<GroupExecutor>> Backend::executors() const {
+  if (!has_device_executor_ || device_executor_ == host_executor_) return {host_executor_};
+  return {device_executor_, host_executor_};
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() { return options_; }
@@ -237,7 +239,7 @@ void Backend::attach_recorder(c10::intrusive_ptr<c10d::ProcessGroup> group) {
   recorder_ = c10d::FlightRecorderHook::attach(group);
 }
 
-// Only the members meet, so a rank outside `ranks` has nothing to do.
+// Only the members take part in the handshake, so a rank outside `ranks` has nothing to do.
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& opts) {
@@ -248,7 +250,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   options.group_desc = opts->group_desc;
   for (const int member : ranks) {
     check_rank("a rank of the split", member);
-    options.global_ranks_in_group.push_back(labels_[member]);
+    options.global_ranks_in_group.push_back(global_ranks_[member]);
   }
   const auto place = std::ranges::find(ranks, rank_);
   if (place == ranks.end()) return nullptr;
@@ -267,8 +269,8 @@ WorkPtr Backend::endCoalescing() {
 }
 
 c10d::ErrorType Backend::getError() {
-  for (const auto& lane : lanes()) {
-    const auto failure = lane->failure();
+  for (const auto& executor : executors()) {
+    const auto failure = executor->failure();
     if (!failure) continue;
     if (failure->status() == ANYNPU_TIMEOUT) return c10d::ErrorType::TIMEOUT;
     return failure->status() == ANYNPU_PEER_FAILED ? c10d::ErrorType::REMOTE_ERROR
@@ -278,7 +280,7 @@ c10d::ErrorType Backend::getError() {
 }
 
 void Backend::abort() {
-  for (const auto& lane : lanes()) lane->abort("the process group was aborted");
+  for (const auto& executor : executors()) executor->abort("the process group was aborted");
   shutdown();
 }
 
@@ -287,7 +289,7 @@ void Backend::shutdown() {
   needs_recorder_ = false;
   latest_split_.reset();
   recorder_.reset();  // it holds the process group, which holds this backend
-  for (const auto& lane : lanes()) lane->close();
+  for (const auto& executor : executors()) executor->close();
 }
 
 }  // namespace anynpu::torch_ext

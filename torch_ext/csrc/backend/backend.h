@@ -1,4 +1,4 @@
-// The torch.distributed backend "anynpu": checks c10d's arguments and hands them to a lane.
+// The torch.distributed backend "anynpu": checks c10d's arguments and hands them to an executor.
 #pragma once
 
 #include <atomic>
@@ -18,8 +18,8 @@ class FlightRecorderHook;
 
 namespace anynpu::torch_ext {
 
-class Lane;
-class Call;
+class GroupExecutor;
+class RequestBuilder;
 
 inline constexpr const char* kBackendName = "anynpu";
 
@@ -99,10 +99,10 @@ class Backend final : public c10d::Backend {
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& opts) override;
   // On the host, batch_isend_irecv should return one Work per message, as with Gloo.
-  bool supportsCoalescing() const override { return !all_use_host_plugin_ && has_device_lane_; }
+  bool supportsCoalescing() const override { return !all_use_host_plugin_ && has_device_executor_; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
-  void eagerConnectSingleDevice(at::Device device) override { lane_for(device); }
+  void eagerConnectSingleDevice(at::Device device) override { executor_for(device); }
   c10d::ErrorType getError() override;
   void abort() override;
   void shutdown() override;
@@ -112,33 +112,33 @@ class Backend final : public c10d::Backend {
 
   void check_rank(const char* what, int64_t rank) const;
   template <typename CallOptions>
-  WorkPtr submit(Call& call, const CallOptions& opts);
+  WorkPtr submit(RequestBuilder& builder, const CallOptions& opts);
   WorkPtr post(const Tensors& tensors, bool is_send, int peer, int tag);
   // Whether this thread is between startCoalescing() and endCoalescing().
   [[nodiscard]] bool is_coalescing() const { return coalescer_ == std::this_thread::get_id(); }
-  WorkPtr issued(WorkPtr work);
+  WorkPtr after_issue(WorkPtr work);
 
-  Lane& lane_for(c10::Device device);
-  void open_device_lane(c10::Device device);
+  GroupExecutor& executor_for(c10::Device device);
+  void open_device_executor(c10::Device device);
   GroupOptions group_options(const std::string& part) const;
-  [[nodiscard]] std::vector<std::shared_ptr<Lane>> lanes() const;
+  [[nodiscard]] std::vector<std::shared_ptr<GroupExecutor>> executors() const;
   void attach_recorder(c10::intrusive_ptr<c10d::ProcessGroup> group);
 
   Origin origin_;
   PythonServices python_;
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<OwnOptions> options_;
-  std::vector<int> labels_;  // the global ranks
+  std::vector<int> global_ranks_;
   std::string prefix_;
   std::atomic<Milliseconds> timeout_;
   std::atomic<uint64_t> sequence_ = 0;
   std::atomic<int> monitored_barriers_ = 0;
 
-  std::shared_ptr<Lane> host_lane_;
+  std::shared_ptr<GroupExecutor> host_executor_;
   bool all_use_host_plugin_ = false;
   std::mutex device_mutex_;
-  std::atomic<bool> has_device_lane_ = false;
-  std::shared_ptr<Lane> device_lane_;  // the host lane again, if that serves both
+  std::atomic<bool> has_device_executor_ = false;
+  std::shared_ptr<GroupExecutor> device_executor_;  // the host executor again, if that serves both
 
   std::atomic<std::thread::id> coalescer_;
   std::vector<WorkPtr> coalesced_;

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/lane.h"
+#include "backend/group_executor.h"
 
 namespace anynpu::torch_ext {
 

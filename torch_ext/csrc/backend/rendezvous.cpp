@@ -14,25 +14,29 @@ std::string random_name() {
   return std::format("anynpu/{:08x}{:08x}/", random(), random());
 }
 
-std::string hello_key(int rank) { return std::format("anynpu/hello/{}", rank); }
-std::string note_key(const std::string& prefix, int rank) {
-  return std::format("{}note/{}", prefix, rank);
+std::string join_key(int rank) { return std::format("anynpu/join/{}", rank); }
+std::string flags_key(const std::string& prefix, int rank) {
+  return std::format("{}flags/{}", prefix, rank);
 }
 
-// A hello may be left from an earlier group, so only a note under the new prefix counts.
-Meeting host(PolledStore& store, std::span<const int> labels, char note, Milliseconds timeout) {
-  Meeting meeting{.prefix = random_name(), .notes = std::string(labels.size(), note)};
-  std::map<int, std::string> missing;  // with the latest hello of each
-  for (int rank = 1; rank < std::ssize(labels); ++rank) missing[rank];
+// Rank 0's side. Each other rank publishes a key for the reply, gets the new prefix there, and
+// writes its flags under that prefix. Only the flags count, as a reply key may be left from an
+// earlier group.
+Handshake lead_handshake(PolledStore& store, std::span<const int> global_ranks, char flags,
+                         Milliseconds timeout) {
+  Handshake agreed{.prefix = random_name(), .flags = std::string(global_ranks.size(), flags)};
+  std::map<int, std::string> missing;  // with the latest reply key of each
+  for (int rank = 1; rank < std::ssize(global_ranks); ++rank) missing[rank];
 
   const auto has_joined = [&](int rank, std::string& answered) {
     const auto theirs =
-        answered.empty() ? std::nullopt : store.find(note_key(meeting.prefix, rank));
+        answered.empty() ? std::nullopt : store.find(flags_key(agreed.prefix, rank));
     if (theirs) {
-      meeting.notes[rank] = theirs->at(0);
-    } else if (const auto hello = store.find(hello_key(rank)); hello && *hello != answered) {
-      answered = *hello;
-      store.set(answered, meeting.prefix);
+      agreed.flags[rank] = theirs->at(0);
+    } else if (const auto reply_key = store.find(join_key(rank));
+               reply_key && *reply_key != answered) {
+      answered = *reply_key;
+      store.set(answered, agreed.prefix);
     }
     return theirs.has_value();
   };
@@ -45,12 +49,13 @@ Meeting host(PolledStore& store, std::span<const int> labels, char note, Millise
   if (!store.wait(timeout, all_have_joined)) {
     std::vector<std::string> names;
     names.reserve(missing.size());
-    for (const auto& entry : missing) names.push_back(std::format("rank {}", labels[entry.first]));
+    for (const auto& entry : missing)
+      names.push_back(std::format("rank {}", global_ranks[entry.first]));
     fail(ANYNPU_TIMEOUT, "timed out after {} waiting for {} to join the new group", timeout,
          join(names));
   }
-  store.set(meeting.prefix + "notes", meeting.notes);
-  return meeting;
+  store.set(agreed.prefix + "flags", agreed.flags);
+  return agreed;
 }
 
 }  // namespace
@@ -72,9 +77,9 @@ std::string PolledStore::get(const std::string& key, Milliseconds timeout) {
   return *value;
 }
 
-Meeting meet(PolledStore& store, int rank, std::span<const int> labels, char note,
-             Milliseconds timeout) {
-  if (rank == 0) return host(store, labels, note, timeout);
+Handshake handshake(PolledStore& store, int rank, std::span<const int> global_ranks, char flags,
+                    Milliseconds timeout) {
+  if (rank == 0) return lead_handshake(store, global_ranks, flags, timeout);
   const auto get = [&](const std::string& key, const std::string& awaited) {
     try {
       return store.get(key, timeout);
@@ -85,10 +90,11 @@ Meeting meet(PolledStore& store, int rank, std::span<const int> labels, char not
     }
   };
   const std::string reply_key = random_name();
-  store.set(hello_key(rank), reply_key);
-  const std::string prefix = get(reply_key, std::format("rank {}", labels[0]));
-  store.set(note_key(prefix, rank), std::string(1, note));
-  return {prefix, get(prefix + "notes", std::format("the ranks that rank {} misses", labels[0]))};
+  store.set(join_key(rank), reply_key);
+  const std::string prefix = get(reply_key, std::format("rank {}", global_ranks[0]));
+  store.set(flags_key(prefix, rank), std::string(1, flags));
+  return {prefix,
+          get(prefix + "flags", std::format("the ranks that rank {} misses", global_ranks[0]))};
 }
 
 }  // namespace anynpu::torch_ext

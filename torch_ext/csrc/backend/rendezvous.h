@@ -1,4 +1,5 @@
-// How the ranks of a new process group meet in a store that earlier groups may have written to.
+// How the ranks of a new process group find each other in a store that earlier groups may have
+// written to.
 #pragma once
 
 #include <functional>
@@ -24,13 +25,13 @@ class PolledStore : public Store {
   virtual void check_peers() = 0;
 };
 
-struct Meeting {
+struct Handshake {
   std::string prefix;  // for keys that no earlier group has used
-  std::string notes;   // one character from each rank
+  std::string flags;   // one byte of flags from each rank
 };
 
-// Called on all ranks. A timeout's message names the missing ones by their labels.
-Meeting meet(PolledStore& store, int rank, std::span<const int> labels, char note,
-             Milliseconds timeout);
+// Called on all ranks. A timeout's message names the missing ones by their global ranks.
+Handshake handshake(PolledStore& store, int rank, std::span<const int> global_ranks, char flags,
+                    Milliseconds timeout);
 
 }  // namespace anynpu::torch_ext

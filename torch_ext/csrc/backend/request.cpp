@@ -19,7 +19,7 @@ using Spans = c10::SmallVector<Span, 8>;
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 
 // How the group sees a tensor's elements: each is `width` values of `dtype`.
-struct Element {
+struct ElementFormat {
   anynpu_dtype dtype;
   size_t width;
   const char* name = nullptr;  // of the tensor's own dtype, where `dtype` does not tell it
@@ -31,13 +31,14 @@ const char* element_name(c10::ScalarType type) {
   return dtype ? name_of(*dtype).data() : c10::toString(type);
 }
 
-Element element_of(const at::Tensor& tensor) {
+ElementFormat element_format(const at::Tensor& tensor) {
   const c10::ScalarType type = tensor.scalar_type();
   const bool is_complex = c10::isComplexType(type);
   const auto dtype = find_dtype(is_complex ? c10::toRealValueType(type) : type);
   if (dtype && !is_complex) return {*dtype, 1};
   const char* name = element_name(type);
-  return dtype ? Element{*dtype, 2, name} : Element{ANYNPU_UINT8, tensor.itemsize(), name};
+  return dtype ? ElementFormat{*dtype, 2, name}
+               : ElementFormat{ANYNPU_UINT8, tensor.itemsize(), name};
 }
 
 // torch.distributed gives a backend view_as_real() of a complex tensor. Only views that change the
@@ -50,7 +51,8 @@ bool is_complex_in_disguise(const at::Tensor& tensor) {
   return view != nullptr && view->has_bw_view() && view->get_backward_view().has_view_fn();
 }
 
-void add_spans(Spans& spans, const at::Tensor& dense, const Side& side, Element element) {
+void add_spans(Spans& spans, const at::Tensor& dense, const TensorParts& side,
+               ElementFormat element) {
   // Asking for a writable pointer also gives a lazily cloned tensor its own memory.
   void* data = dense.data_ptr();
   if (side.counts.empty()) spans.push_back({data, dense.numel() * element.width});
@@ -60,29 +62,30 @@ void add_spans(Spans& spans, const at::Tensor& dense, const Side& side, Element 
   }
 }
 
-class Runner {
+class RequestRunner {
  public:
-  Runner(const Request& request, Group& group, c10::Device device, bool on_worker)
+  RequestRunner(const CollectiveRequest& request, Group& group, c10::Device device, bool on_worker)
       : request_(request), group_(group), device_(device), on_worker_(on_worker) {}
 
   void run() {
     if (is_worth_packing()) return run_packed();
-    for (const Step& step : request_.steps) {
-      if (!step.recv.tensors.empty() && step.recv.tensors[0].is_sparse()) {
-        all_reduce_sparse(step.recv.tensors[0]);
+    for (const CollectiveTensors& collective : request_.collectives) {
+      if (!collective.recv.tensors.empty() && collective.recv.tensors[0].is_sparse()) {
+        all_reduce_sparse(collective.recv.tensors[0]);
       } else {
-        run_step(request_.kind, request_.reduce, step);
+        run_collective(request_.kind, request_.reduce, collective);
       }
     }
   }
 
  private:
-  void run_step(anynpu_collective_kind kind, anynpu_reduce_op reduce, const Step& step,
-                const char* detail = nullptr) {
-    const auto& inputs = step.send.tensors;
-    const auto& outputs = step.recv.tensors;
-    Element element = kind == ANYNPU_BARRIER ? Element{ANYNPU_UINT8, 1}
-                                             : element_of(inputs.empty() ? outputs[0] : inputs[0]);
+  void run_collective(anynpu_collective_kind kind, anynpu_reduce_op reduce,
+                      const CollectiveTensors& collective, const char* detail = nullptr) {
+    const auto& inputs = collective.send.tensors;
+    const auto& outputs = collective.recv.tensors;
+    ElementFormat element = kind == ANYNPU_BARRIER
+                                ? ElementFormat{ANYNPU_UINT8, 1}
+                                : element_format(inputs.empty() ? outputs[0] : inputs[0]);
     if (reduces(kind) && is_complex_in_disguise(inputs[0])) {
       element.name = element_name(c10::toComplexType(inputs[0].scalar_type()));
     }
@@ -94,15 +97,15 @@ class Runner {
     Spans recv;
     for (const at::Tensor& input : inputs) {
       add_spans(send, is_dense(input) ? input : input_copies.emplace_back(dense_copy(input)),
-                step.send, element);
+                collective.send, element);
     }
     for (const at::Tensor& output : outputs) {
       if (is_dense(output)) {
-        add_spans(recv, output, step.recv, element);
+        add_spans(recv, output, collective.recv, element);
         continue;
       }
       output_copies.emplace_back(&output, in_place ? input_copies[0] : empty_dense_like(output));
-      add_spans(recv, output_copies.back().second, step.recv, element);
+      add_spans(recv, output_copies.back().second, collective.recv, element);
     }
     if (kind == ANYNPU_BROADCAST && recv.empty()) std::swap(send, recv);
 
@@ -121,22 +124,22 @@ class Runner {
     for (const auto& [output, copy] : output_copies) assign(*output, copy);
   }
 
-  // Many small all-reduces cost more than two copies, once a step is more than a visit to shared
-  // memory. Every rank decides alike.
+  // Many small all-reduces cost more than two copies, once each takes more than one exchange
+  // through shared memory. Every rank decides alike.
   [[nodiscard]] bool is_worth_packing() const {
     constexpr size_t kSmallBytes = 64 << 10;
-    const auto& steps = request_.steps;
-    if (steps.size() < 2 || request_.kind != ANYNPU_ALL_REDUCE) return false;
+    const auto& collectives = request_.collectives;
+    if (collectives.size() < 2 || request_.kind != ANYNPU_ALL_REDUCE) return false;
     const bool is_one_island = std::ranges::max(group_.islands()) == 0;
     if (is_one_island && group_.size() <= 2) return false;
-    const auto dtype = steps[0].recv.tensors[0].dtype();
+    const auto dtype = collectives[0].recv.tensors[0].dtype();
     size_t bytes = 0;
-    for (const Step& step : steps) {
-      const at::Tensor& tensor = step.recv.tensors[0];
+    for (const CollectiveTensors& collective : collectives) {
+      const at::Tensor& tensor = collective.recv.tensors[0];
       if (tensor.is_sparse() || tensor.dtype() != dtype) return false;
       bytes += tensor.nbytes();
     }
-    return bytes <= steps.size() * kSmallBytes;
+    return bytes <= collectives.size() * kSmallBytes;
   }
 
   void run_packed() {
@@ -148,10 +151,10 @@ class Runner {
       sizes.push_back(tensor.numel());
     }
     const at::Tensor packed = at::cat(flat);
-    const char* dtype = element_of(packed).name;
+    const char* dtype = element_format(packed).name;
     const std::string detail = std::format("{}{}sizes [{}]", dtype != nullptr ? dtype : "",
                                            dtype != nullptr ? " of " : "", join(sizes));
-    run_step(ANYNPU_ALL_REDUCE, request_.reduce, {{{packed}}, {{packed}}}, detail.c_str());
+    run_collective(ANYNPU_ALL_REDUCE, request_.reduce, {{{packed}}, {{packed}}}, detail.c_str());
     for (int64_t start = 0; const at::Tensor& tensor : request_.results()) {
       tensor.copy_(packed.narrow(0, start, tensor.numel()).view(tensor.sizes()));
       start += tensor.numel();
@@ -162,14 +165,14 @@ class Runner {
   at::Tensor gather_rows(const at::Tensor& mine, c10::IntArrayRef rows) {
     std::vector<int64_t> shape = mine.sizes().vec();
     const int64_t row_size = c10::multiply_integers(mine.sizes().slice(1));
-    Side all;
+    TensorParts all;
     shape[0] = 0;
     for (const int64_t count : rows) {
       shape[0] += count;
       all.counts.push_back(count * row_size);
     }
     all.tensors.push_back(at::empty(shape, mine.options()));
-    run_step(ANYNPU_ALL_GATHER, ANYNPU_SUM, {{{mine}}, all});
+    run_collective(ANYNPU_ALL_GATHER, ANYNPU_SUM, {{{mine}}, all});
     return all.tensors[0];
   }
 
@@ -202,16 +205,19 @@ class Runner {
     tensor.copy_(sum);
   }
 
-  const Request& request_;
+  const CollectiveRequest& request_;
   Group& group_;
   c10::Device device_;
   bool on_worker_;
 };
 
-std::vector<at::Tensor> collect(const Request& request, Side Step::* side, Side Step::* otherwise) {
+std::vector<at::Tensor> collect(const CollectiveRequest& request,
+                                TensorParts CollectiveTensors::* side,
+                                TensorParts CollectiveTensors::* otherwise) {
   std::vector<at::Tensor> tensors;
-  for (const Step& step : request.steps) {
-    const auto& chosen = (step.*((step.*side).tensors.empty() ? otherwise : side)).tensors;
+  for (const CollectiveTensors& collective : request.collectives) {
+    const auto& chosen =
+        (collective.*((collective.*side).tensors.empty() ? otherwise : side)).tensors;
     tensors.insert(tensors.end(), chosen.begin(), chosen.end());
   }
   return tensors;
@@ -219,10 +225,13 @@ std::vector<at::Tensor> collect(const Request& request, Side Step::* side, Side 
 
 }  // namespace
 
-std::vector<at::Tensor> Request::inputs() const { return collect(*this, &Step::send, &Step::recv); }
+std::vector<at::Tensor> CollectiveRequest::inputs() const {
+  return collect(*this, &CollectiveTensors::send, &CollectiveTensors::recv);
+}
 
-std::vector<at::Tensor> Request::results() const {
-  return collect(*this, &Step::recv, kind == ANYNPU_GATHER ? &Step::recv : &Step::send);
+std::vector<at::Tensor> CollectiveRequest::results() const {
+  return collect(*this, &CollectiveTensors::recv,
+                 kind == ANYNPU_GATHER ? &CollectiveTensors::recv : &CollectiveTensors::send);
 }
 
 const char* text_of(const std::exception& error) {
@@ -237,9 +246,10 @@ Context context_for_call(c10::Device device, Milliseconds timeout) {
   return context;
 }
 
-void run_request(const Request& request, Group& group, c10::Device device, bool on_worker) {
+void run_request(const CollectiveRequest& request, Group& group, c10::Device device,
+                 bool on_worker) {
   try {
-    Runner(request, group, device, on_worker).run();
+    RequestRunner(request, group, device, on_worker).run();
   } catch (const std::exception& error) {
     // Peers would otherwise pair this collective with this rank's next one.
     if (group.size() > 1) group.abort(text_of(error));
@@ -251,7 +261,7 @@ void run_request(const Request& request, Group& group, c10::Device device, bool 
 TensorMessage::TensorMessage(const at::Tensor& tensor, bool is_send, int peer, int tag)
     : tensor_(tensor), copy_(is_dense(tensor) ? at::Tensor() : dense_copy(tensor)) {
   const auto dtype = find_dtype(tensor.scalar_type());
-  const Element element = dtype ? Element{*dtype, 1} : element_of(tensor);
+  const ElementFormat element = dtype ? ElementFormat{*dtype, 1} : element_format(tensor);
   const at::Tensor& dense = copy_.defined() ? copy_ : tensor_;
   message_ = {.is_send = is_send ? 1 : 0,
               .peer = peer,

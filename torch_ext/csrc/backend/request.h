@@ -11,26 +11,27 @@
 namespace anynpu::torch_ext {
 
 // What a collective reads, or what it writes: nothing, one part, or one part for each rank.
-struct Side {
+struct TensorParts {
   c10::SmallVector<at::Tensor, 1> tensors;
   // If not empty, the only tensor is cut into parts of so many elements.
   c10::SmallVector<int64_t, 8> counts;
 };
 
-// A tensor that is on both sides is updated in place. A broadcast's root has only `send`.
-struct Step {
-  Side send;
-  Side recv;
+// One collective's tensors. A tensor that is on both sides is updated in place. A broadcast's root
+// has only `send`.
+struct CollectiveTensors {
+  TensorParts send;
+  TensorParts recv;
 };
 
-// Its arguments have been checked.
-struct Request {
+// A call whose arguments have been checked.
+struct CollectiveRequest {
   anynpu_collective_kind kind;
   anynpu_reduce_op reduce = ANYNPU_SUM;
   double factor = 1;
   int root = 0;
   Milliseconds timeout{0};
-  c10::SmallVector<Step, 1> steps;  // several for a coalesced call
+  c10::SmallVector<CollectiveTensors, 1> collectives;  // several for a coalesced call
 
   [[nodiscard]] std::vector<at::Tensor> inputs() const;
   [[nodiscard]] std::vector<at::Tensor> results() const;
@@ -43,7 +44,8 @@ const char* text_of(const std::exception& error);
 Context context_for_call(c10::Device device, Milliseconds timeout);
 
 // Tensors of any layout go through dense copies, made on the current stream.
-void run_request(const Request& request, Group& group, c10::Device device, bool on_worker = false);
+void run_request(const CollectiveRequest& request, Group& group, c10::Device device,
+                 bool on_worker = false);
 
 // A send or receive whose buffer is ready for the group.
 class TensorMessage {

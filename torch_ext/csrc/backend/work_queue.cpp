@@ -9,59 +9,59 @@
 namespace anynpu::torch_ext {
 namespace {
 
-// How long a job waits for a thread to come for it. The worker also ticks at this pace while jobs
-// keep coming, so that submitting them takes no system call.
-constexpr std::chrono::milliseconds kGrace{1};
+// How long the worker leaves a job to a thread that may wait for it. The worker also ticks at this
+// pace while jobs keep coming, so that submitting them takes no system call.
+constexpr std::chrono::milliseconds kWorkerDelay{1};
 
 }  // namespace
 
-WorkQueue::Turn::Turn(WorkQueue& queue) : queue_(queue) {
+WorkQueue::ExclusiveAccess::ExclusiveAccess(WorkQueue& queue) : queue_(queue) {
   Lock lock(queue.mutex_);
-  queue.help_until(lock, [&queue, earlier = queue.submitted_] {
-    return queue.is_free() && (queue.jobs_.empty() || queue.jobs_.front()->ticket_ > earlier);
+  queue.run_jobs_until(lock, [&queue, earlier = queue.submitted_] {
+    return queue.is_free() && (queue.jobs_.empty() || queue.jobs_.front()->number_ > earlier);
   });
   queue.runner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
 }
 
-WorkQueue::Turn::~Turn() {
+WorkQueue::ExclusiveAccess::~ExclusiveAccess() {
   const Lock lock(queue_.mutex_);
   queue_.runner_.store({}, std::memory_order_relaxed);
   queue_.changed_.notify_all();
-  queue_.call_worker();
+  queue_.wake_worker();
 }
 
-void WorkQueue::submit(Job& job) {
+void WorkQueue::submit(OrderedJob& job) {
   const Lock lock(mutex_);
-  job.ticket_ = ++submitted_;
-  job.due_ = Clock::now() + kGrace;
-  if (job.is_hurried_) hurried_ = job.ticket_;
+  job.number_ = ++submitted_;
+  job.due_ = Clock::now() + kWorkerDelay;
+  if (job.is_urgent_) urgent_through_ = job.number_;
   jobs_.push_back(&job);
   changed_.notify_all();
-  call_worker();
+  wake_worker();
 }
 
-void WorkQueue::hurry(Job& job) {
+void WorkQueue::mark_urgent(OrderedJob& job) {
   const Lock lock(mutex_);
-  job.is_hurried_ = true;
-  hurried_ = std::max(hurried_, job.ticket_);
-  call_worker();
+  job.is_urgent_ = true;
+  urgent_through_ = std::max(urgent_through_, job.number_);
+  wake_worker();
 }
 
-void WorkQueue::wait(Job& job) {
+void WorkQueue::wait(OrderedJob& job) {
   Lock lock(mutex_);
-  help_until(lock, [&] { return job.has_run(); });
-  call_worker();
+  run_jobs_until(lock, [&] { return job.has_run(); });
+  wake_worker();
 }
 
-bool WorkQueue::wait_until(Job& job, Clock::time_point deadline) {
-  hurry(job);
+bool WorkQueue::wait_until(OrderedJob& job, Clock::time_point deadline) {
+  mark_urgent(job);
   Lock lock(mutex_);
-  return watch_until(lock, deadline, [&] { return job.has_run(); });
+  return sleep_until(lock, deadline, [&] { return job.has_run(); });
 }
 
 bool WorkQueue::wait_until_idle(Clock::time_point deadline) {
   Lock lock(mutex_);
-  return watch_until(lock, deadline, [&] { return is_free() && jobs_.empty(); });
+  return sleep_until(lock, deadline, [&] { return is_free() && jobs_.empty(); });
 }
 
 bool WorkQueue::needs_caller() {
@@ -73,7 +73,7 @@ void WorkQueue::stop(bool join) {
   Lock lock(mutex_);
   is_stopped_ = true;
   std::thread worker = std::move(worker_);
-  worker_called_.notify_one();
+  worker_woken_.notify_one();
   lock.unlock();
   if (!worker.joinable()) return;
   if (join && worker.get_id() != std::this_thread::get_id()) {
@@ -84,7 +84,7 @@ void WorkQueue::stop(bool join) {
 }
 
 void WorkQueue::run_next(Lock& lock, bool on_worker) {
-  Job& job = *jobs_.front();
+  OrderedJob& job = *jobs_.front();
   jobs_.pop_front();
   runner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   lock.unlock();
@@ -93,15 +93,15 @@ void WorkQueue::run_next(Lock& lock, bool on_worker) {
   runner_.store({}, std::memory_order_relaxed);
   job.has_run_ = true;
   changed_.notify_all();
-  // A hurried job has callbacks, which may wait for later jobs.
-  if (job.is_hurried_) call_worker();
+  // An urgent job has callbacks, which may wait for later jobs.
+  if (job.is_urgent_) wake_worker();
   lock.unlock();
-  job.retire();
+  job.release();
   lock.lock();
 }
 
 template <typename Reached>
-void WorkQueue::help_until(Lock& lock, const Reached& reached) {
+void WorkQueue::run_jobs_until(Lock& lock, const Reached& reached) {
   while (!reached()) {
     if (is_reentered()) {
       fail(ANYNPU_INVALID_ARGUMENT, "a signal handler can't wait for a group that it interrupted");
@@ -110,18 +110,18 @@ void WorkQueue::help_until(Lock& lock, const Reached& reached) {
       run_next(lock, /*on_worker=*/false);
       continue;
     }
-    ++helpers_;
+    ++waiters_;
     const bool may_go_on = sleep(lock, kNever);
-    --helpers_;
+    --waiters_;
     if (!may_go_on) {
-      call_worker();
+      wake_worker();
       fail_interrupted();
     }
   }
 }
 
 template <typename Reached>
-bool WorkQueue::watch_until(Lock& lock, Clock::time_point deadline, const Reached& reached) {
+bool WorkQueue::sleep_until(Lock& lock, Clock::time_point deadline, const Reached& reached) {
   while (!reached()) {
     if (Clock::now() >= deadline) return false;
     if (!sleep(lock, deadline)) fail_interrupted();
@@ -139,24 +139,24 @@ bool WorkQueue::sleep(Lock& lock, Clock::time_point deadline) {
   return !was_interrupted;
 }
 
-void WorkQueue::call_worker() {
+void WorkQueue::wake_worker() {
   if (jobs_.empty() || is_stopped_) return;
   if (!worker_.joinable()) {
     worker_ = std::thread([self = shared_from_this()] { self->work(); });
-  } else if (is_worker_parked_ || jobs_.front()->ticket_ <= hurried_) {
+  } else if (is_worker_parked_ || jobs_.front()->number_ <= urgent_through_) {
     is_worker_parked_ = false;
-    worker_called_.notify_one();
+    worker_woken_.notify_one();
   }
 }
 
 void WorkQueue::work() {
-  pthread_setname_np(pthread_self(), "anynpu_work");
+  pthread_setname_np(pthread_self(), "anynpu-work");
   Lock lock(mutex_);
   for (uint64_t seen = 0;;) {
-    if (!jobs_.empty() && is_free() && helpers_ == 0) {
-      const Job& next = *jobs_.front();
-      if (const auto due = next.due_; next.ticket_ > hurried_ && Clock::now() < due) {
-        worker_called_.wait_until(lock, due);
+    if (!jobs_.empty() && is_free() && waiters_ == 0) {
+      const OrderedJob& next = *jobs_.front();
+      if (const auto due = next.due_; next.number_ > urgent_through_ && Clock::now() < due) {
+        worker_woken_.wait_until(lock, due);
       } else {
         run_next(lock, /*on_worker=*/true);
       }
@@ -164,10 +164,10 @@ void WorkQueue::work() {
       return;
     } else if (seen != submitted_) {
       seen = submitted_;
-      worker_called_.wait_for(lock, kGrace);
+      worker_woken_.wait_for(lock, kWorkerDelay);
     } else {
       is_worker_parked_ = true;
-      worker_called_.wait(lock);
+      worker_woken_.wait(lock);
       is_worker_parked_ = false;
     }
   }

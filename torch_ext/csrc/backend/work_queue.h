@@ -13,54 +13,54 @@
 
 namespace anynpu::torch_ext {
 
-class Job {
+class OrderedJob {
  public:
   [[nodiscard]] bool has_run() const { return has_run_; }
 
  protected:
-  ~Job() = default;
+  ~OrderedJob() = default;
 
  private:
   friend class WorkQueue;
 
   virtual void run(bool on_worker) noexcept = 0;
   // The queue's last use of the job. Later jobs may already run, so this may block or submit.
-  virtual void retire() noexcept = 0;
+  virtual void release() noexcept = 0;
 
   std::atomic<bool> has_run_ = false;
-  bool is_hurried_ = false;
-  uint64_t ticket_ = 0;  // its place in the order, from 1
+  bool is_urgent_ = false;
+  uint64_t number_ = 0;  // its place in the order, from 1
   Clock::time_point due_;
 };
 
 // Ranks usually fill all cores, so waking a thread costs more than a small collective. A thread
-// that waits for a job therefore runs it, and the worker takes only the jobs that were hurried or
-// that nobody came for within a moment. Waits throw ANYNPU_INTERRUPTED on Ctrl-C.
+// that waits for a job therefore runs it, and the worker takes only the jobs that are urgent or
+// that no thread has waited for within a millisecond. Waits throw ANYNPU_INTERRUPTED on Ctrl-C.
 class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
  public:
-  // Comes after all earlier jobs, and holds back later ones while it lives.
-  class Turn {
+  // Waits for all earlier jobs, and holds back later ones while it lives.
+  class ExclusiveAccess {
    public:
-    explicit Turn(WorkQueue& queue);
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    explicit ExclusiveAccess(WorkQueue& queue);
+    ExclusiveAccess(const ExclusiveAccess&) = delete;
+    ExclusiveAccess& operator=(const ExclusiveAccess&) = delete;
+    ~ExclusiveAccess();
 
    private:
     WorkQueue& queue_;
   };
 
-  void submit(Job& job);
+  void submit(OrderedJob& job);
   // Has the job run as soon as it can, for a caller that will not wait() for it.
-  void hurry(Job& job);
+  void mark_urgent(OrderedJob& job);
   // These two also take a job that is yet to be submitted.
-  void wait(Job& job);
-  bool wait_until(Job& job, Clock::time_point deadline);
+  void wait(OrderedJob& job);
+  bool wait_until(OrderedJob& job, Clock::time_point deadline);
   bool wait_until_idle(Clock::time_point deadline);
 
-  // Whether this thread is inside a job or a turn, as a signal handler may be.
+  // Whether this thread is inside a job or has exclusive access, as a signal handler may be.
   [[nodiscard]] bool is_reentered() const { return runner_ == std::this_thread::get_id(); }
-  // Whether a hurried job would be left to this very thread, or to none.
+  // Whether the caller must run an urgent job itself: it is the worker, or the worker has stopped.
   [[nodiscard]] bool needs_caller();
   // The worker ends after the jobs that it has; waiting threads run later ones.
   void stop(bool join);
@@ -71,22 +71,22 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   [[nodiscard]] bool is_free() const { return runner_ == std::thread::id(); }
   void run_next(Lock& lock, bool on_worker);
   template <typename Reached>
-  void help_until(Lock& lock, const Reached& reached);
+  void run_jobs_until(Lock& lock, const Reached& reached);
   template <typename Reached>
-  bool watch_until(Lock& lock, Clock::time_point deadline, const Reached& reached);
+  bool sleep_until(Lock& lock, Clock::time_point deadline, const Reached& reached);
   bool sleep(Lock& lock, Clock::time_point deadline);
-  void call_worker();
+  void wake_worker();
   void work();
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Job*> jobs_;
+  std::deque<OrderedJob*> jobs_;
   uint64_t submitted_ = 0;
-  uint64_t hurried_ = 0;  // the worker need not wait for jobs up to this ticket
+  uint64_t urgent_through_ = 0;  // the worker runs jobs up to this number without delay
   std::atomic<std::thread::id> runner_;
-  int helpers_ = 0;  // sleeping threads that will run the next job
+  int waiters_ = 0;  // sleeping threads that will run the next job
 
-  std::condition_variable worker_called_;
+  std::condition_variable worker_woken_;
   std::thread worker_;
   bool is_worker_parked_ = false;
   bool is_stopped_ = false;

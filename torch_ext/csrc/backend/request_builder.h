@@ -4,7 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "backend/backend.h"
-#include "backend/lane.h"
+#include "backend/group_executor.h"
 
 namespace anynpu::torch_ext {
 
@@ -16,10 +16,13 @@ inline bool is_writable(const at::Tensor& tensor) {
   return tensor.is_contiguous() || at::has_internal_overlap(tensor) != at::MemOverlap::Yes;
 }
 
-class Call {
+class RequestBuilder {
  public:
-  Call(const Backend& backend, anynpu_collective_kind kind, Label label)
-      : label(label), request{.kind = kind}, rank_(backend.getRank()), size_(backend.getSize()) {}
+  RequestBuilder(const Backend& backend, anynpu_collective_kind kind, WorkName work_name)
+      : work_name(work_name),
+        request{.kind = kind},
+        rank_(backend.getRank()),
+        size_(backend.getSize()) {}
 
   template <typename... Text>
   void require(bool holds, const Text&... text) const {
@@ -52,17 +55,17 @@ class Call {
                                                      : factor->double_factor;
   }
 
-  void begin_step() {
-    request.steps.emplace_back();
+  void add_collective() {
+    request.collectives.emplace_back();
     dtype_.reset();
   }
   void reads(const at::Tensor& tensor) {
     check(tensor);
-    step().send.tensors.push_back(tensor);
+    current().send.tensors.push_back(tensor);
   }
   void writes(const at::Tensor& tensor) {
     check(tensor);
-    step().recv.tensors.push_back(tensor);
+    current().recv.tensors.push_back(tensor);
     require(tensor.is_sparse() || is_writable(tensor),
             "an output's elements share memory; clone() it first");
   }
@@ -84,16 +87,16 @@ class Call {
   void gathers(const at::Tensor& whole, const at::Tensor& part) {
     reads(part);
     writes(whole);
-    cut_evenly(step().recv, part);
+    cut_evenly(current().recv, part);
   }
   void scatters(const at::Tensor& part, const at::Tensor& whole) {
     reads(whole);
     writes(part);
-    cut_evenly(step().send, part);
+    cut_evenly(current().send, part);
   }
 
   // Cuts the side's tensor along dim 0; evenly if there are no splits.
-  void cut_rows(Side& side, const std::vector<int64_t>& splits) const {
+  void cut_rows(TensorParts& side, const std::vector<int64_t>& splits) const {
     const at::Tensor& tensor = side.tensors[0];
     require(tensor.dim() > 0, "a tensor has no dim to split");
     const int64_t rows = tensor.size(0);
@@ -121,10 +124,10 @@ class Call {
     require(outputs == inputs, "got ", inputs, " inputs and ", outputs, " outputs");
   }
 
-  Step& step() { return request.steps.back(); }
+  CollectiveTensors& current() { return request.collectives.back(); }
 
-  Label label;
-  Request request;
+  WorkName work_name;
+  CollectiveRequest request;
   std::optional<c10::Device> device;
 
  private:
@@ -133,7 +136,7 @@ class Call {
     check_own_part(tensors[rank_].numel(), own.numel());
   }
 
-  void cut_evenly(Side& side, const at::Tensor& part) const {
+  void cut_evenly(TensorParts& side, const at::Tensor& part) const {
     const int64_t whole = side.tensors[0].numel();
     require(whole == part.numel() * size_, "the whole tensor has ", whole, " elements; expected ",
             size_, " ranks times ", part.numel());
@@ -151,7 +154,7 @@ class Call {
     }
     require(is_plain(tensor),
             "expected a dense tensor; only all_reduce takes sparse ones, as COO on the CPU");
-    admit(tensor);
+    check_plain_memory(tensor);
     const c10::ScalarType dtype = tensor.scalar_type();
     if (!dtype_ && is_reduction_) check_reducible(dtype);
     if (!dtype_) dtype_ = dtype;
