@@ -23,7 +23,8 @@ target_link_libraries(anynpu_libtorch INTERFACE
   anynpu::core ${torch_dir}/lib/libc10.so ${torch_dir}/lib/libtorch_cpu.so)
 
 # The ops and the backend.
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp csrc/backend/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp csrc/backend/*.cpp
+                                    csrc/compat/*.cpp)
 add_library(anynpu_torch SHARED ${sources})
 anynpu_compile_by_folder(anynpu_torch)
 # Its kernels have the names of their autograd wrappers.

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C import _distributed_c10d
 
 class Plugin:
     @property
@@ -55,7 +54,7 @@ class Graph:
 
 def folds_eltwise(device: torch.device, dtype: torch.dtype, mode: str, count: int) -> bool: ...
 
-class Backend(_distributed_c10d.Backend):
+class Backend:
     def perform_nocolor_split(self, device: object) -> None: ...
 
 def create_backend(options: object) -> Backend: ...

@@ -6,10 +6,12 @@ Importing this package registers the ops in torch.ops.npu and the backend "anynp
 import importlib
 from types import ModuleType
 
-from . import _torch_version  # noqa: F401 - must pass before the native libraries load
+from .compat import (
+    version as _version,  # noqa: F401 - checks torch before the native libraries load
+)
 
 # isort: split
-from . import _backend, _checkpoint, _inductor  # noqa: F401 - the last two register themselves
+from . import _backend
 from ._C import Plugin, configure, plugin, reset_stats, stats
 from ._dump import dump
 from ._enable import enable_device

@@ -4,13 +4,13 @@ import atexit
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from . import _C
+from .compat.device import UNCLAIMED_DEVICE, device_type
+from .compat.distributed import declare_own_flight_recorder
 
 NAME = "anynpu"
-_UNNAMED_DEVICE = "privateuseone"
 
 
 def register() -> None:
@@ -18,15 +18,13 @@ def register() -> None:
 
     Called again once that device has its name, it becomes the device's default, unless it has one.
     """
-    device = torch._C._get_privateuse1_backend_name()
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", device])
-    if dist.Backend.default_device_backend_map.get(_UNNAMED_DEVICE) == NAME:
-        del dist.Backend.default_device_backend_map[_UNNAMED_DEVICE]
-    # Otherwise PyTorch 2.16 attaches a flight recorder of its own to every group, unasked.
-    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", device_type()])
+    if dist.Backend.default_device_backend_map.get(UNCLAIMED_DEVICE) == NAME:
+        del dist.Backend.default_device_backend_map[UNCLAIMED_DEVICE]
+    declare_own_flight_recorder(NAME)
 
 
-def _create(options: Any, _backend_options: object) -> _C.Backend:
+def _create(options: Any, _backend_options: object) -> Any:
     return _C.create_backend(options)
 
 

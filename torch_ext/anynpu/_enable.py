@@ -6,8 +6,8 @@ import threading
 import torch
 
 from . import _C, _backend, _extensions
+from .compat.device import UNCLAIMED_DEVICE, device_type, register_device_module
 
-_UNCLAIMED = "privateuseone"
 _lock = threading.Lock()
 _enabled: torch.device | None = None
 
@@ -21,8 +21,8 @@ def enable_device() -> torch.device:
     global _enabled
     with _lock:
         if _enabled is None:
-            owner = torch._C._get_privateuse1_backend_name()
-            _enabled = _register_npu() if owner == _UNCLAIMED else _foreign_device(owner)
+            owner = device_type()
+            _enabled = _register_npu() if owner == UNCLAIMED_DEVICE else _foreign_device(owner)
             _backend.register()  # under the device's name
         torch.get_device_module(_enabled).set_device(_enabled.index)
         return _enabled
@@ -60,7 +60,7 @@ def _register_npu() -> torch.device:
     _device.install(index)
     _C.serve_device("anynpu")
     torch.utils.rename_privateuse1_backend("npu")
-    torch._register_device_module("npu", npu)
+    register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     # An earlier torch.manual_seed() counts. Without one, the CPU's seed is random too.
     npu.manual_seed_all(torch.initial_seed())

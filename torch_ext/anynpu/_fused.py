@@ -4,19 +4,19 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+
+from .compat.distributed import mesh_group_name
+from .compat.ordered_ops import declare_communicating
 
 Group: TypeAlias = ProcessGroup | DeviceMesh | str | None
 
 FUSED_OPS = ("matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul")
 FUSED_OVERLOADS = tuple(getattr(torch.ops.npu, name).default for name in FUSED_OPS)
 
-# A rank that dropped an unused call, or ran two in another order, would leave its peers waiting.
 _library = torch.library.Library("npu", "FRAGMENT")
-for _name in FUSED_OPS:
-    _library._register_effectful_op(f"npu::{_name}", EffectType.ORDERED)
+declare_communicating(_library, FUSED_OVERLOADS)
 
 
 def group_name(group: Group) -> str:
@@ -28,7 +28,7 @@ def group_name(group: Group) -> str:
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"group is a {group.ndim}-D DeviceMesh; expected a 1-D one")
-        return group._dim_group_names[0]
+        return mesh_group_name(group)
     if isinstance(group, ProcessGroup):
         return group.group_name
     raise TypeError(

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from .. import _C
+from ..compat.device import device_type
 from ._nodes import aten, emit, erase_unused, operands, surely_equal, value
 
 _MOST_INPUTS = 32  # bounds how many tensors are kept alive for one op
@@ -27,7 +28,7 @@ def is_device_float(node: object) -> bool:
     tensor = value(node)
     return (
         isinstance(tensor, torch.Tensor)
-        and tensor.device.type == torch._C._get_privateuse1_backend_name()
+        and tensor.device.type == device_type()
         and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
         and tensor.layout == torch.strided
         and tensor.dim() <= 8
@@ -90,7 +91,7 @@ def _flatten(mode: str, terms: Terms) -> tuple[Terms, list[fx.Node]]:
 
 def fold_eltwise(graph: fx.Graph) -> None:
     for node in reversed(list(graph.nodes)):
-        found = None if node._erased else as_eltwise(node)
+        found = as_eltwise(node) if node.users else None  # an erased node has none
         if found is None:
             continue
         mode = found[0]

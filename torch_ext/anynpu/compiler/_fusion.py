@@ -6,39 +6,39 @@ stays. The pass runs after autograd has made the backward graph, so gradients st
 """
 
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import fx
 
+from ..compat.distributed import functional_collectives as _c10d
+from ..compat.distributed import open_groups
+from ..compat.tracing import is_operator, to_copy
 from ._nodes import aten, calls, emit, erase_unused, linear_parts, operands, size_of, value
 from ._rows import Rearrangement
 
-_c10d = torch.ops._c10d_functional
-_AFTER_MATMUL: dict[object, torch._ops.OpOverload] = {
+_AFTER_MATMUL: dict[object, Callable[..., Any]] = {
     _c10d.all_reduce.default: torch.ops.anynpu.offer_matmul_all_reduce.default,
     _c10d.reduce_scatter_tensor.default: torch.ops.anynpu.offer_matmul_reduce_scatter.default,
 }
 _BEFORE_MATMUL = torch.ops.anynpu.offer_all_gather_matmul.default
 # What may be computed earlier than the graph has it, to have a weight ready for the fused op.
-_HOISTABLE = (
-    aten._to_copy.default,
-    aten.sym_size.int,
-    torch.ops.prims.convert_element_type.default,
-)
+_HOISTABLE = (to_copy, aten.sym_size.int, torch.ops.prims.convert_element_type.default)
 
 
 def fusable_groups(device_type: str) -> set[str]:
     """The names of the groups whose backend for that kind of device is ours."""
     return {
         name
-        for group, name in dist.distributed_c10d._world.pg_names.items()
+        for group, name in open_groups().items()
         if f"{device_type}:anynpu" in dist.get_backend_config(group).split(",")
     }
 
 
 def _may_reach_peers_outside(group: str, node: fx.Node) -> bool:
-    if not isinstance(node.target, torch._ops.OperatorBase):
+    if not is_operator(node.target):
         return False
     is_local = getattr(node.target, "namespace", None) in ("aten", "prims")
     return not (is_local or calls(node, _c10d.wait_tensor.default) or group in node.args)

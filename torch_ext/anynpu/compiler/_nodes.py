@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from ..compat.tracing import call_on_fake_tensors
 
 aten = torch.ops.aten
 
@@ -39,10 +39,7 @@ def emit(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any)
     """Adds a call at the graph's insertion point, with the value that later passes expect."""
     node = graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
-    mode = detect_fake_mode([value(source) for source in node.all_input_nodes])
-    assert mode is not None
-    with mode, enable_python_dispatcher():
-        node.meta["val"] = target(*fake_args, **fake_kwargs)
+    node.meta["val"] = call_on_fake_tensors(target, fake_args, fake_kwargs)
     return node
 
 

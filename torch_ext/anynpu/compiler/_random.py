@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
-from torch.utils._pytree import tree_leaves
 
+from ..compat.device import device_type
+from ..compat.tracing import run_and_save_rng_state, run_with_rng_state, tree_leaves
 from ._nodes import calls, value
 
 
@@ -39,13 +39,12 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
 
 
 def replay_on_device(graph: fx.Graph) -> None:
-    device_type = torch._C._get_privateuse1_backend_name()
     for node in graph.nodes:
         if not calls(node, *_REPLACEMENTS):
             continue
         tensors = tree_leaves([value(source) for source in node.all_input_nodes])
         given = node.kwargs.get("device")
         devices = [given] if given else [t.device for t in tensors if isinstance(t, Tensor)]
-        if device := next((each for each in devices if each.type == device_type), None):
+        if device := next((each for each in devices if each.type == device_type()), None):
             node.target = _REPLACEMENTS[node.target]
             node.args = (device, *node.args)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from ..compat.tracing import unsafe_view
 from ._nodes import aten, calls, emit, has_columns, operands, surely_equal, value
 
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_RESHAPES = (aten.view.default, aten.reshape.default, unsafe_view)
 # The position of the dim argument, which defaults to 0.
 _ALONG_A_DIM = {
     aten.cat.default: 1,

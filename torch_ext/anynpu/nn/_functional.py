@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._fused import Group, group_name
+from ..compat.distributed import functional_collectives as _collectives
+from ..compat.distributed import resolve_group
 
 _ops = torch.ops.npu
-_collectives = torch.ops._c10d_functional
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Place:
 
     @staticmethod
     def within(group: Group) -> "Place":
-        name: Any = group_name(group) or dist.distributed_c10d._get_default_group().group_name
-        resolved = dist.distributed_c10d._resolve_process_group(name)
-        return Place(str(name), resolved.rank(), resolved.size())
+        name = group_name(group)
+        resolved = resolve_group(name)
+        return Place(str(name or resolved.group_name), resolved.rank(), resolved.size())
 
     def longest_share(self, length: int) -> int:
         return -(-length // self.size)

@@ -4,14 +4,15 @@ Parameters are DTensors, placed as PyTorch places them. The forward pass works o
 tensors, because DTensor's dispatch takes longer than a small product does.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
-from torch.distributed.tensor import distribute_module as distribute
 
+from ..compat.styles import StyleWithOwnForward
 from . import _functional as functional
 from ._linear import is_plain_linear
 
@@ -154,21 +155,19 @@ def _plan(style: "ColwiseParallel | RowwiseParallel", mesh: DeviceMesh) -> _Plan
     )
 
 
-class ColwiseParallel(parallel.ColwiseParallel):
+class ColwiseParallel(StyleWithOwnForward, parallel.ColwiseParallel):
     """Takes the arguments of PyTorch's style, which also serves what this one can't fuse."""
 
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+    def own_forward(self, module: nn.Linear, mesh: DeviceMesh) -> Callable[..., Tensor] | None:
         if not _can_fuse(module, self.output_layouts[0], self.input_layouts[0]):
-            return super()._apply(module, device_mesh)
-        module.forward = partial(_colwise_forward, module, _plan(self, device_mesh))  # type: ignore[arg-type]
-        return distribute(module, device_mesh, self._partition_linear_fn)
+            return None
+        return partial(_colwise_forward, module, _plan(self, mesh))
 
 
-class RowwiseParallel(parallel.RowwiseParallel):
+class RowwiseParallel(StyleWithOwnForward, parallel.RowwiseParallel):
     """Takes the arguments of PyTorch's style, which also serves what this one can't fuse."""
 
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+    def own_forward(self, module: nn.Linear, mesh: DeviceMesh) -> Callable[..., Tensor] | None:
         if not _can_fuse(module, self.input_layouts[0], self.output_layouts[0]):
-            return super()._apply(module, device_mesh)
-        module.forward = partial(_rowwise_forward, module, _plan(self, device_mesh))  # type: ignore[arg-type]
-        return distribute(module, device_mesh, self._partition_linear_fn)
+            return None
+        return partial(_rowwise_forward, module, _plan(self, mesh))

@@ -80,9 +80,6 @@ __all__ = [
     "synchronize",
 ]
 
-# torch.utils.checkpoint replays the device's random numbers only when this is set.
-_initialized = True
-
 
 def init() -> None:
     """Does nothing: anynpu.enable_device() has started the device."""

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import torch
 
 from anynpu import _device
+from anynpu.compat.device import default_generator
 from anynpu.npu._index import DeviceLike, index_of
 
 
 def _generator(device: DeviceLike = None) -> torch.Generator:
-    return torch._C._accelerator_getDefaultGenerator(index_of(device))
+    return default_generator(index_of(device))
 
 
 def _generators() -> list[torch.Generator]:

@@ -3,8 +3,6 @@
 
 #include <boost/algorithm/string/predicate.hpp>
 #include <numeric>
-#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
-#include <torch/csrc/distributed/c10d/hooks/FlightRecorderHook.hpp>
 
 #include "anynpu/dump.h"
 #include "backend/batch_work.h"
@@ -69,7 +67,7 @@ class TorchStore final : public PolledStore {
 };
 
 template <typename Body>
-void set_up(const Body& body) {
+void raising_to_user(const Body& body) {
   try {
     body();
   } catch (const Error& error) {
@@ -91,17 +89,6 @@ c10d::Backend::Options options_for(const c10d::DistributedBackendOptions& given)
 
 }  // namespace
 
-// The debug wrapper's header needs Gloo's, but the wrapper does hand out these.
-struct Backend::OwnOptions final : Options {
-  OwnOptions(const Options& options, Backend* backend) : Options(options), backend(backend) {}
-
-  c10::intrusive_ptr<Options> clone() const override {
-    return c10::make_intrusive<OwnOptions>(*this, nullptr);
-  }
-
-  Backend* backend;
-};
-
 Backend::Backend(const c10d::DistributedBackendOptions& options, PythonServices python)
     : Backend(options.store, options.group_rank, options_for(options), python) {
   owner_ = options.process_group.get();
@@ -118,13 +105,10 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, const Options&
     : c10d::Backend(rank, static_cast<int>(options.global_ranks_in_group.size())),
       python_(python),
       store_(std::move(store)),
-      options_(c10::make_intrusive<OwnOptions>(options, this)),
+      options_(c10::make_intrusive<compat::OptionsWithOwner>(options, this)),
       global_ranks_(options.global_ranks_in_group.begin(), options.global_ranks_in_group.end()),
-      timeout_(bounded(options.timeout)),
-      // An entry costs more than a small collective, so the recorder is on only if asked for.
-      needs_recorder_(
-          c10d::getCvarInt({"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}, 0) > 0) {
-  set_up([&] {
+      timeout_(bounded(options.timeout)) {
+  raising_to_user([&] {
     const Plugin& host = host_plugin();
     const bool uses_host_plugin = boost::iequals(active_config().plugin.value, host.name);
     const char flags =
@@ -145,13 +129,11 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, const Options&
   init();
 }
 
-Backend::~Backend() { options_->backend = nullptr; }
+Backend::~Backend() { options_->owner = nullptr; }
 
 Backend* Backend::unwrap(c10d::Backend& backend) {
   if (auto* own = dynamic_cast<Backend*>(&backend)) return own;
-  if (backend.getBackendName() != kBackendName) return nullptr;
-  const auto* options = dynamic_cast<OwnOptions*>(backend.getBackendOptions().get());
-  return options != nullptr ? options->backend : nullptr;
+  return static_cast<Backend*>(compat::find_wrapped_backend(backend, kBackendName));
 }
 
 // Torch numbers groups from 0, but a failed attempt to make one also takes a number.
@@ -187,7 +169,7 @@ GroupExecutor& Backend::executor_for(c10::Device device) {
   if (device.is_cpu()) return *host_executor_;
   TORCH_CHECK_VALUE(device.is_privateuseone(), "anynpu got a tensor on ", device,
                     "; expected the CPU or the device from anynpu.enable_device()");
-  if (!has_device_executor_) set_up([&] { open_device_executor(device); });
+  if (!has_device_executor_) raising_to_user([&] { open_device_executor(device); });
   const c10::Device bound = device_executor_->device();
   TORCH_CHECK_VALUE(bound.is_cpu() || bound == device, "a tensor is on ", device,
                     ", but this process group serves ", bound,
@@ -222,21 +204,7 @@ void Backend::setTimeout(Milliseconds timeout) { timeout_ = options_->timeout = 
 
 void Backend::setGroupUid(const std::string& name) {
   c10d::Backend::setGroupUid(name);
-  if (auto* owner = std::exchange(owner_, nullptr)) {
-    attach_recorder(c10::intrusive_ptr<c10d::ProcessGroup>::unsafe_reclaim_from_nonowning(owner));
-  }
-}
-
-// A split or wrapped backend is not told when it has been named, so its record starts with the
-// second call.
-void Backend::attach_recorder(c10::intrusive_ptr<c10d::ProcessGroup> group) {
-  if (!needs_recorder_.exchange(false)) return;
-  try {
-    if (!group) group = c10d::resolve_process_group(options_->group_name);
-  } catch (const c10::Error&) {
-    return;  // made outside torch.distributed's functions
-  }
-  recorder_ = c10d::FlightRecorderHook::attach(group);
+  if (auto* owner = std::exchange(owner_, nullptr)) recorder_.attach(*owner);
 }
 
 // Only the members take part in the handshake, so a rank outside `ranks` has nothing to do.
@@ -286,9 +254,8 @@ void Backend::abort() {
 
 void Backend::shutdown() {
   if (origin_.is_forked()) return;
-  needs_recorder_ = false;
   latest_split_.reset();
-  recorder_.reset();  // it holds the process group, which holds this backend
+  recorder_.detach();
   for (const auto& executor : executors()) executor->close();
 }
 

@@ -11,10 +11,8 @@
 
 #include "anynpu/group.h"
 #include "backend/interrupts.h"
-
-namespace c10d {
-class FlightRecorderHook;
-}
+#include "compat/debug_wrapper.h"
+#include "compat/flight_recorder.h"
 
 namespace anynpu::torch_ext {
 
@@ -108,8 +106,6 @@ class Backend final : public c10d::Backend {
   void shutdown() override;
 
  private:
-  struct OwnOptions;
-
   void check_rank(const char* what, int64_t rank) const;
   template <typename CallOptions>
   WorkPtr submit(RequestBuilder& builder, const CallOptions& opts);
@@ -122,12 +118,11 @@ class Backend final : public c10d::Backend {
   void open_device_executor(c10::Device device);
   GroupOptions group_options(const std::string& part) const;
   [[nodiscard]] std::vector<std::shared_ptr<GroupExecutor>> executors() const;
-  void attach_recorder(c10::intrusive_ptr<c10d::ProcessGroup> group);
 
   Origin origin_;
   PythonServices python_;
   c10::intrusive_ptr<c10d::Store> store_;
-  c10::intrusive_ptr<OwnOptions> options_;
+  c10::intrusive_ptr<compat::OptionsWithOwner> options_;
   std::vector<int> global_ranks_;
   std::string prefix_;
   std::atomic<Milliseconds> timeout_;
@@ -146,8 +141,7 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Backend> latest_split_;
 
   c10d::ProcessGroup* owner_ = nullptr;  // only until the group has been named
-  std::atomic<bool> needs_recorder_;
-  std::shared_ptr<c10d::FlightRecorderHook> recorder_;
+  compat::FlightRecorder recorder_;
 };
 
 }  // namespace anynpu::torch_ext

@@ -1,7 +1,7 @@
 // Turns c10d's many forms of each collective into requests.
 #include <ATen/ops/zeros.h>
 
-#include "backend/builder.h"
+#include "backend/request_builder.h"
 
 namespace anynpu::torch_ext {
 
@@ -34,7 +34,7 @@ WorkPtr Backend::submit(RequestBuilder& builder, const CallOptions& opts) {
 }
 
 WorkPtr Backend::after_issue(WorkPtr work) {
-  if (needs_recorder_.load(std::memory_order_relaxed)) attach_recorder(nullptr);
+  recorder_.attach_by_name(options_->group_name);
   if (work && is_coalescing()) coalesced_.push_back(work);
   return work;
 }
@@ -202,7 +202,8 @@ WorkPtr Backend::all_to_all_single(at::Tensor& output, at::Tensor& input, Sizes&
   return submit(builder, opts);
 }
 
-// Always between the hosts. A barrier on the device first waits for the device, as NCCL's does.
+// The barrier runs between the hosts. A barrier on the device first waits for the device, as NCCL's
+// does.
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
   const bool is_on_device = !opts.device_ids.empty() || (opts.device && !opts.device->is_cpu());
   if (is_on_device && has_device_executor_) device_executor_->synchronize();

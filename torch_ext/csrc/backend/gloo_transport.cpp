@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "backend/gloo_sockets.h"
+#include "compat/gloo_sockets.h"
 
 namespace anynpu::torch_ext {
 namespace {

@@ -25,8 +25,8 @@ bool interrupted();
 void rethrow_interrupt();
 [[noreturn]] void fail_interrupted();
 
-// For what can only be asked about. Returns false at the deadline, and throws ANYNPU_INTERRUPTED on
-// Ctrl-C.
+// Waits for a condition that nothing signals. Returns false at the deadline, and throws
+// ANYNPU_INTERRUPTED on Ctrl-C.
 template <typename Reached>
 bool poll_until(Clock::time_point deadline, const Reached& reached) {
   for (const Backoff backoff(kPollInterval); !reached(); backoff.pause()) {

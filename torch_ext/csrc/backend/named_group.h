@@ -23,7 +23,8 @@ GroupPlace place_in_group(const std::string& name);
 // ordered on the device's current stream. `tensors` are all that the op refers to.
 void run_in_group(const std::string& name, const Op& op, c10::ArrayRef<at::TensorBase> tensors);
 
-// As Group::offer(), after the group's earlier collectives. False if the backend is not anynpu.
+// Offers the peers a fused op, as Group::offer() does, after the group's earlier collectives. False
+// if the backend is not anynpu.
 bool offer_in_group(const std::string& name, uint64_t key, c10::Device device);
 
 }  // namespace anynpu::torch_ext

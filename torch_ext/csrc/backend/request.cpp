@@ -1,14 +1,14 @@
 #include "backend/request.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/variable.h>
+#include <ATen/ops/sparse_coo_tensor.h>
 
 #include <algorithm>
 
 #include "bridge.h"
+#include "compat/tensor_internals.h"
 #include "dense.h"
 
 namespace anynpu::torch_ext {
@@ -39,16 +39,6 @@ ElementFormat element_format(const at::Tensor& tensor) {
   const char* name = element_name(type);
   return dtype ? ElementFormat{*dtype, 2, name}
                : ElementFormat{ANYNPU_UINT8, tensor.itemsize(), name};
-}
-
-// torch.distributed gives a backend view_as_real() of a complex tensor. Only views that change the
-// dtype or conjugate have a view function.
-bool is_complex_in_disguise(const at::Tensor& tensor) {
-  const auto type = tensor.scalar_type();
-  if (type != at::kFloat && type != at::kDouble && type != at::kHalf) return false;
-  if (tensor.dim() == 0 || tensor.size(-1) != 2 || tensor.stride(-1) != 1) return false;
-  const auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
-  return view != nullptr && view->has_bw_view() && view->get_backward_view().has_view_fn();
 }
 
 void add_spans(Spans& spans, const at::Tensor& dense, const TensorParts& side,
@@ -86,7 +76,7 @@ class RequestRunner {
     ElementFormat element = kind == ANYNPU_BARRIER
                                 ? ElementFormat{ANYNPU_UINT8, 1}
                                 : element_format(inputs.empty() ? outputs[0] : inputs[0]);
-    if (reduces(kind) && is_complex_in_disguise(inputs[0])) {
+    if (reduces(kind) && compat::is_real_view_of_complex(inputs[0])) {
       element.name = element_name(c10::toComplexType(inputs[0].scalar_type()));
     }
     const bool in_place = kind == ANYNPU_ALL_REDUCE || kind == ANYNPU_REDUCE;
@@ -180,7 +170,7 @@ class RequestRunner {
   void all_reduce_sparse(const at::Tensor& tensor) {
     const BelowAutograd guard;
     const at::Tensor mine = tensor.coalesce();
-    std::vector<int64_t> facts{mine._nnz(), mine.sparse_dim()};
+    std::vector<int64_t> facts{mine.values().size(0), mine.sparse_dim()};
     facts.insert(facts.end(), mine.sizes().begin(), mine.sizes().end());
     const at::Tensor row = at::empty({1, std::ssize(facts)}, at::kLong);
     std::ranges::copy(facts, row.data_ptr<int64_t>());
@@ -197,11 +187,11 @@ class RequestRunner {
       }
       entries.push_back(theirs[0]);
     }
-    const at::Tensor indices = gather_rows(mine._indices().t(), entries).t().contiguous();
-    const at::Tensor values = gather_rows(mine._values(), entries);
+    const at::Tensor indices = gather_rows(mine.indices().t(), entries).t().contiguous();
+    const at::Tensor values = gather_rows(mine.values(), entries);
     const at::Tensor sum =
-        at::_sparse_coo_tensor_unsafe(indices, values, mine.sizes(), mine.options()).coalesce();
-    if (request_.reduce == ANYNPU_AVG) sum._values().div_(group_.size());
+        at::sparse_coo_tensor(indices, values, mine.sizes(), mine.options()).coalesce();
+    if (request_.reduce == ANYNPU_AVG) sum.values().div_(group_.size());
     tensor.copy_(sum);
   }
 

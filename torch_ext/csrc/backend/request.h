@@ -37,10 +37,10 @@ struct CollectiveRequest {
   [[nodiscard]] std::vector<at::Tensor> results() const;
 };
 
-// Without the backtrace that torch's own exceptions carry.
+// The error's message, without the backtrace that torch's own exceptions carry.
 const char* text_of(const std::exception& error);
 
-// For a call into a group.
+// The device's context, with the timeout of a call into a group.
 Context context_for_call(c10::Device device, Milliseconds timeout);
 
 // Tensors of any layout go through dense copies, made on the current stream.

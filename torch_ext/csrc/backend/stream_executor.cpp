@@ -62,8 +62,8 @@ class StreamExecutor final : public GroupExecutor {
   }
 
   void free_dropped_work() {
-    std::vector<DroppedWork>
-        finished;  // freeing a tensor may take the GIL, so these outlive the lock
+    // Freeing a tensor may take the GIL, so these outlive the lock.
+    std::vector<DroppedWork> finished;
     const std::lock_guard lock(dropped_mutex_);
     for (; !dropped_.empty() && dropped_.front().end->has_passed(); dropped_.pop_front()) {
       finished.push_back(std::move(dropped_.front()));

@@ -53,7 +53,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   void submit(OrderedJob& job);
   // Has the job run as soon as it can, for a caller that will not wait() for it.
   void mark_urgent(OrderedJob& job);
-  // These two also take a job that is yet to be submitted.
+  // wait() and wait_until() also take a job that is yet to be submitted.
   void wait(OrderedJob& job);
   bool wait_until(OrderedJob& job, Clock::time_point deadline);
   bool wait_until_idle(Clock::time_point deadline);

@@ -1,9 +1,9 @@
 // The Python module anynpu._device. Importing it changes nothing; install() claims PrivateUse1.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <pybind11/pybind11.h>
-#include <torch/csrc/autograd/engine.h>
 
 #include "anynpu/runtime.h"
+#include "compat/autograd_engine.h"
 #include "device/generator.h"
 #include "device/kernels.h"
 #include "device/memory.h"
@@ -43,13 +43,6 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 };
 
-// The engine counts devices once, at the first backward, and has no public way to tell.
-struct EngineProbe : torch::autograd::Engine {
-  static bool started() {
-    return get_default_engine().*(&EngineProbe::thread_pool_shared_) != nullptr;
-  }
-};
-
 void install(int home) {
   install_guard(home);
   install_allocators();
@@ -63,7 +56,7 @@ void install(int home) {
 
 PYBIND11_MODULE(_device, module) {
   module.def("install", &install);
-  module.def("autograd_has_started", &EngineProbe::started);
+  module.def("autograd_has_started", &compat::has_autograd_started);
   module.def("has_host_memory", &host_memory);
   // Once installed it must not ask the SDK: forked data loaders call it when they set the seed.
   module.def("device_count",

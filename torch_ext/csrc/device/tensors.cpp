@@ -17,8 +17,8 @@
 #include <ATen/ops/view_native.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/COW.h>
 
+#include "compat/tensor_internals.h"
 #include "device/kernels.h"
 #include "device/memory.h"
 #include "device/streams.h"
@@ -101,11 +101,9 @@ at::Tensor to_copy(const at::Tensor& self, Maybe<at::ScalarType> dtype, Maybe<at
 // Copy-on-write knows nothing of streams, and cannot share memory that another library owns. In
 // those cases the copy is made at once.
 at::Tensor lazy_clone(const at::Tensor& self) {
-  namespace cow = c10::impl::cow;
   const c10::DeviceGuard guard(self.device());
   c10::StorageImpl& storage = *self.storage().unsafeGetStorageImpl();
-  if (host_memory() &&
-      (cow::has_simple_data_ptr(storage) || cow::is_cow_data_ptr(storage.data_ptr()))) {
+  if (host_memory() && compat::can_copy_on_write(storage)) {
     // The copy is made at the first write, when another device may be current.
     storage.set_allocator(device_allocator(self.device().index()));
     return at::native::_lazy_clone(self);

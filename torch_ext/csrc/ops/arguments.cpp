@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "bridge.h"
+#include "compat/tensor_internals.h"
 
 namespace anynpu::torch_ext {
 namespace {
@@ -69,8 +70,8 @@ size_t Checks::choice(std::string_view name, std::string_view value,
 }
 
 bool is_differentiated(const at::Tensor& tensor) {
-  return tensor.defined() && ((tensor.requires_grad() && at::GradMode::is_enabled()) ||
-                              tensor._fw_grad(/*level=*/0).defined());
+  return tensor.defined() &&
+         ((tensor.requires_grad() && at::GradMode::is_enabled()) || compat::has_tangent(tensor));
 }
 
 Shape with_last_dim(const at::Tensor& tensor, c10::SymInt extent) {

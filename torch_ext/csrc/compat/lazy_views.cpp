@@ -1,4 +1,5 @@
-// Lets lazily conjugated and negated tensors reach the backend as they are.
+// Lets lazily conjugated and negated tensors reach the backend as they are. That takes
+// kernels of our own for c10d's ops, and PyTorch's internal fallback for other backends.
 #include <ATen/native/MathBitsFallback.h>
 
 #include "backend/backend.h"
@@ -26,14 +27,14 @@ bool goes_to_anynpu(c10::ArrayRef<c10::IValue> arguments) {
 // or negated one with a copy, and the result is lost. Other backends still get that copy.
 template <c10::DispatchKey kKey>
 void pass_lazy_views(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  struct Copying final : at::native::MathOpFallback {
-    Copying() : MathOpFallback(kKey, c10::toString(kKey)) {}
+  struct CopyingFallback final : at::native::MathOpFallback {
+    CopyingFallback() : MathOpFallback(kKey, c10::toString(kKey)) {}
     bool is_bit_set(const at::Tensor& tensor) override { return tensor.key_set().has(kKey); }
   };
   if (goes_to_anynpu(torch::jit::last(*stack, op.schema().arguments().size()))) {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
   } else {
-    Copying().fallback_impl(op, keys, stack);
+    CopyingFallback().fallback_impl(op, keys, stack);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "backend/gloo_sockets.h"
+#include "compat/gloo_sockets.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -33,12 +33,12 @@ std::map<int, ino_t> open_network_sockets() {
   return sockets;
 }
 
-struct Registry {
-  static Registry& get() {
-    static Registry& registry = *[] {
+struct SocketRegistry {
+  static SocketRegistry& get() {
+    static SocketRegistry& registry = *[] {
       pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
                      [] { get().start_child(); });
-      return new Registry;
+      return new SocketRegistry;
     }();
     return registry;
   }
@@ -64,15 +64,15 @@ struct Registry {
 GlooSockets::GlooSockets() : earlier_(open_network_sockets()) {}
 
 GlooSockets::~GlooSockets() {
-  const std::lock_guard lock(Registry::get().mutex);
-  Registry::get().all.erase(&sockets_);
+  const std::lock_guard lock(SocketRegistry::get().mutex);
+  SocketRegistry::get().all.erase(&sockets_);
 }
 
 void GlooSockets::close_in_children() {
   std::ranges::set_difference(open_network_sockets(), earlier_,
                               std::inserter(sockets_, sockets_.end()));
-  const std::lock_guard lock(Registry::get().mutex);
-  Registry::get().all.insert(&sockets_);
+  const std::lock_guard lock(SocketRegistry::get().mutex);
+  SocketRegistry::get().all.insert(&sockets_);
 }
 
 }  // namespace anynpu::torch_ext

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-_built_for = (Path(__file__).parent / "torch_version.txt").read_text().strip()
+_built_for = (Path(__file__).parents[1] / "torch_version.txt").read_text().strip()
 
 # What follows "+" names the accelerator build, which does not change the interfaces that we use.
 if _built_for.partition("+")[0] != torch.__version__.partition("+")[0]:

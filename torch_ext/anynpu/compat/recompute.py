@@ -3,6 +3,7 @@
 The partitioner can't copy them, so it would keep their results: that costs the memory that the
 checkpoint should save, and a peer in eager mode would wait for the repeated ops in vain. So such a
 checkpoint's function is traced a second time, at the point where eager mode runs it again.
+PyTorch has no hook for that, so this builds on the inner parts of its selective checkpoint.
 """
 
 from collections import defaultdict, deque
@@ -18,10 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode, checkpoint
 
-from .._fused import FUSED_OVERLOADS
-from ._nodes import operands
+from .ordered_ops import communicating_ops
 
-_FUSED = (*FUSED_OVERLOADS, *(op.overloadpacket for op in FUSED_OVERLOADS))
+_FUSED = (*communicating_ops, *(op.overloadpacket for op in communicating_ops))
 
 
 def _is_random(op: Any) -> bool:
@@ -118,7 +118,8 @@ def _is_traced_twice(body: fx.GraphModule) -> bool:
 def repeat_fused_ops_in_checkpoints(module: fx.GraphModule) -> None:
     """Takes Dynamo's graph."""
     for node in module.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
-        if not _is_traced_twice(getattr(module, operands(node)[0].target)):
+        body: Any = node.args[0]
+        if not _is_traced_twice(getattr(module, body.target)):
             continue
         early_stop = node.kwargs.get("early_stop", True) and not node.kwargs.get("use_reentrant")
         with module.graph.inserting_before(node):
