@@ -30,18 +30,18 @@ class SeedAndOffset final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& state) override {
     at::detail::check_rng_state(state);
-    TORCH_CHECK(state.numel() == sizeof(State), "an npu RNG state has ", sizeof(State),
+    TORCH_CHECK(state.numel() == sizeof(RngState), "an npu RNG state has ", sizeof(RngState),
                 " bytes, but got ", state.numel());
-    std::memcpy(&state_, state.data(), sizeof(State));
+    std::memcpy(&state_, state.data(), sizeof(RngState));
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    const at::TensorBase state = at::detail::empty_cpu({sizeof(State)}, at::kByte);
-    std::memcpy(state.mutable_data_ptr(), &state_, sizeof(State));
+    const at::TensorBase state = at::detail::empty_cpu({sizeof(RngState)}, at::kByte);
+    std::memcpy(state.mutable_data_ptr(), &state_, sizeof(RngState));
     return state.getIntrusivePtr();
   }
 
  private:
-  struct State {
+  struct RngState {
     uint64_t seed;
     uint64_t offset;
   };
@@ -52,7 +52,7 @@ class SeedAndOffset final : public c10::GeneratorImpl {
     return copy;
   }
 
-  State state_{.seed = c10::default_rng_seed_val};
+  RngState state_{.seed = c10::default_rng_seed_val};
 };
 
 // SplitMix64's output function.

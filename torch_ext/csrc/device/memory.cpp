@@ -47,10 +47,10 @@ c10::CachingAllocator::Stat stat_of(const Gauge& gauge) {
           .freed = gauge.removed};
 }
 
-class DeviceMemory final : public c10::DeviceAllocator {
+class NpuAllocator final : public c10::DeviceAllocator {
  public:
   // Without an index it serves the current device.
-  explicit DeviceMemory(c10::Device device) : device_(device) {}
+  explicit NpuAllocator(c10::Device device) : device_(device) {}
 
   c10::DataPtr allocate(size_t bytes) override {
     const c10::Stream stream = current_stream(device_);
@@ -155,13 +155,13 @@ class LendingMemory final : public c10::Allocator {
 
 // The allocators are never destroyed: tensors may outlive static objects.
 c10::Allocator* device_allocator() {
-  static auto* const allocator = new DeviceMemory(kType);
+  static auto* const allocator = new NpuAllocator(kType);
   return allocator;
 }
 
 c10::Allocator* device_allocator(c10::DeviceIndex index) {
   static auto* const allocators = [] {
-    auto* all = new std::deque<DeviceMemory>();
+    auto* all = new std::deque<NpuAllocator>();
     for (c10::DeviceIndex i = 0; i < count(); ++i) all->emplace_back(c10::Device(kType, i));
     return all;
   }();

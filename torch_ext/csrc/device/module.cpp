@@ -12,7 +12,7 @@
 namespace anynpu::torch_ext::device {
 namespace {
 
-class Hooks final : public at::PrivateUse1HooksInterface {
+class DeviceHooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
@@ -46,7 +46,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 void install(int home) {
   install_guard(home);
   install_allocators();
-  at::RegisterPrivateUse1HooksInterface(new Hooks());
+  at::RegisterPrivateUse1HooksInterface(new DeviceHooks());
   install_tensor_kernels();
   install_routed_kernels();
   install_autocast();

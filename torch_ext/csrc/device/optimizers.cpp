@@ -22,7 +22,7 @@ constexpr size_t kGradients = 1;
 constexpr size_t kMomentum = 2;
 
 // The arguments of one call, in which each list is empty or has one tensor for each parameter.
-struct Step {
+struct OptimizerStep {
   const c10::OperatorHandle& op;
   c10::Stack values;
 
@@ -39,8 +39,8 @@ struct Step {
     return values[position].toListRef()[0].toTensor();
   }
 
-  [[nodiscard]] Step for_parameter(size_t index) const {
-    Step one = *this;
+  [[nodiscard]] OptimizerStep for_parameter(size_t index) const {
+    OptimizerStep one = *this;
     for (size_t i = 0; i < values.size(); ++i) {
       if (count_at(i) == 0) continue;
       TORCH_CHECK(count_at(i) == count_at(kParameters), op.schema().name(), ": '", name_at(i),
@@ -52,7 +52,7 @@ struct Step {
 };
 
 // The kernels ignore strides: they walk one run of memory in each of a parameter's tensors.
-void run_in_one_layout(Step step) {
+void run_in_one_layout(OptimizerStep step) {
   const at::Tensor parameter = step.first_at(kParameters);
   c10::SmallVector<size_t> positions;
   bool is_aligned = parameter.is_non_overlapping_and_dense();
@@ -90,7 +90,7 @@ bool is_unstarted(const at::Tensor& momentum) {
   });
 }
 
-void run_sgd_with_momentum(Step step, bool is_skipped) {
+void run_sgd_with_momentum(OptimizerStep step, bool is_skipped) {
   const at::Tensor momentum = step.first_at(kMomentum);
   c10::IValue& is_first = step.named("is_first_step");
   if (is_skipped) {
@@ -111,7 +111,7 @@ bool is_fused_optimizer(const c10::FunctionSchema& schema) {
 
 void run_fused_optimizer(const c10::OperatorHandle& op, c10::Stack& stack) {
   const std::span arguments = std::span(stack).last(op.schema().arguments().size());
-  Step all{.op = op, .values = {arguments.begin(), arguments.end()}};
+  OptimizerStep all{.op = op, .values = {arguments.begin(), arguments.end()}};
   stack.resize(stack.size() - arguments.size());
 
   // GradScaler adds up one flag for each device. The kernels skip only for 1, and the optimizers

@@ -74,8 +74,8 @@ bool is_differentiated(const at::Tensor& tensor) {
          ((tensor.requires_grad() && at::GradMode::is_enabled()) || compat::has_tangent(tensor));
 }
 
-Shape with_last_dim(const at::Tensor& tensor, c10::SymInt extent) {
-  Shape shape(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
+SymShape with_last_dim(const at::Tensor& tensor, c10::SymInt extent) {
+  SymShape shape(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
   shape.back() = std::move(extent);
   return shape;
 }

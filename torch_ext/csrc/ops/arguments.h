@@ -11,7 +11,7 @@
 
 namespace anynpu::torch_ext {
 
-using Shape = c10::SymDimVector;
+using SymShape = c10::SymDimVector;
 
 struct Argument {
   std::string_view name;
@@ -43,7 +43,7 @@ class Checks {
 bool is_differentiated(const at::Tensor& tensor);
 
 // The tensor's shape with another last dim.
-Shape with_last_dim(const at::Tensor& tensor, c10::SymInt extent);
+SymShape with_last_dim(const at::Tensor& tensor, c10::SymInt extent);
 
 // [..., K] as [M, K]: a view if the strides allow it, and a copy otherwise.
 at::Tensor as_rows(const at::Tensor& tensor);

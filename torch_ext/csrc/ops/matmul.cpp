@@ -16,9 +16,9 @@ namespace anynpu::torch_ext {
 namespace {
 
 // One call's checked arguments.
-class Call {
+class MatmulCall {
  public:
-  Call(anynpu_op_kind kind, const at::Tensor& x, const at::Tensor& weight, const Bias& bias)
+  MatmulCall(anynpu_op_kind kind, const at::Tensor& x, const at::Tensor& weight, const Bias& bias)
       : kind_(kind), check_(name_of(kind)), x_(x), weight_(weight) {
     const Argument left{"x", x};
     const Argument right{"weight", weight};
@@ -56,14 +56,14 @@ class Call {
     return offer_in_group(group, key, x_.device());
   }
 
-  [[nodiscard]] Shape product_shape() const { return with_last_dim(x_, weight_.sym_size(1)); }
-  [[nodiscard]] at::Tensor output(const Shape& shape) const {
+  [[nodiscard]] SymShape product_shape() const { return with_last_dim(x_, weight_.sym_size(1)); }
+  [[nodiscard]] at::Tensor output(const SymShape& shape) const {
     return empty_dense(shape, x_.scalar_type(), x_.device());
   }
 
   // The shape of y, which depends on the group for the forms that split rows.
-  [[nodiscard]] Shape result_shape(const std::string& group) const {
-    Shape shape = product_shape();
+  [[nodiscard]] SymShape result_shape(const std::string& group) const {
+    SymShape shape = product_shape();
     if (kind_ == ANYNPU_OP_ALL_GATHER_MATMUL) shape.front() *= place_in_group(group).size;
     if (kind_ == ANYNPU_OP_MATMUL_REDUCE_SCATTER) {
       const int ranks = place_in_group(group).size;
@@ -114,13 +114,13 @@ class Call {
 };
 
 at::Tensor matmul(const at::Tensor& x, const at::Tensor& weight, const Bias& bias) {
-  const Call call(ANYNPU_OP_MATMUL, x, weight, bias);
+  const MatmulCall call(ANYNPU_OP_MATMUL, x, weight, bias);
   at::Tensor y = call.output(call.product_shape());
   call.run({}, y);
   return y;
 }
 
-at::Tensor run_reducing(const Call& call, const std::string& group) {
+at::Tensor run_reducing(const MatmulCall& call, const std::string& group) {
   at::Tensor y = call.output(call.result_shape(group));
   call.run(group, y);
   return y;
@@ -129,7 +129,7 @@ at::Tensor run_reducing(const Call& call, const std::string& group) {
 template <anynpu_op_kind Kind>
 at::Tensor reducing_matmul(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
                            std::string_view group, std::string_view reduce_op, int64_t chunks) {
-  Call call(Kind, x, weight, bias);
+  MatmulCall call(Kind, x, weight, bias);
   call.set_options(reduce_op, chunks);
   return run_reducing(call, std::string(group));
 }
@@ -137,7 +137,7 @@ at::Tensor reducing_matmul(const at::Tensor& x, const at::Tensor& weight, const 
 std::tuple<at::Tensor, at::Tensor> all_gather_matmul(const at::Tensor& x, const at::Tensor& weight,
                                                      const Bias& bias, std::string_view group,
                                                      int64_t chunks) {
-  Call call(ANYNPU_OP_ALL_GATHER_MATMUL, x, weight, bias);
+  MatmulCall call(ANYNPU_OP_ALL_GATHER_MATMUL, x, weight, bias);
   call.set_options("sum", chunks);
   const std::string name(group);
   at::Tensor y = call.output(call.result_shape(name));
@@ -157,7 +157,7 @@ at::Tensor run_collective(const char* name, std::vector<c10::IValue> arguments) 
 template <anynpu_op_kind Kind>
 at::Tensor offer_reducing_matmul(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
                                  const std::string& group, const std::string& reduce_op) {
-  Call call(Kind, x, weight, bias);
+  MatmulCall call(Kind, x, weight, bias);
   call.set_options(reduce_op, 0);
   call.add_bias_before_reducing();
   if (x.is_meta() || call.is_agreed(group)) return run_reducing(call, group);
@@ -173,7 +173,7 @@ std::tuple<at::Tensor, at::Tensor> offer_all_gather_matmul(const at::Tensor& x,
                                                            const at::Tensor& weight,
                                                            const Bias& bias,
                                                            const std::string& group) {
-  if (x.is_meta() || Call(ANYNPU_OP_ALL_GATHER_MATMUL, x, weight, bias).is_agreed(group)) {
+  if (x.is_meta() || MatmulCall(ANYNPU_OP_ALL_GATHER_MATMUL, x, weight, bias).is_agreed(group)) {
     return all_gather_matmul(x, weight, bias, group, 0);
   }
   const at::Tensor gathered = run_collective("_c10d_functional::all_gather_into_tensor",

@@ -20,20 +20,20 @@ c10::OperatorHandle find_op(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
 }
 
-struct Options {
+struct MatmulOptions {
   anynpu_op_kind kind = ANYNPU_OP_MATMUL;
   std::string_view group;
   std::string_view reduce_op = "sum";
   int64_t chunks = 0;
 };
 
-struct Result {
+struct MatmulResult {
   at::Tensor y;
   at::Tensor gathered;  // from all_gather_matmul only
 };
 
-Result call(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
-            const Options& options = {}) {
+MatmulResult call(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
+                  const MatmulOptions& options = {}) {
   static const auto local = find_op("anynpu::matmul").typed<LocalMatmul>();
   static const auto all_reduce = find_op("npu::matmul_all_reduce").typed<ReducingMatmul>();
   static const auto scatter = find_op("npu::matmul_reduce_scatter").typed<ReducingMatmul>();
@@ -67,7 +67,8 @@ struct Matmul : torch::autograd::Function<Matmul> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* context, const at::Tensor& x,
-                               const at::Tensor& weight, const Bias& bias, const Options& options) {
+                               const at::Tensor& weight, const Bias& bias,
+                               const MatmulOptions& options) {
     const auto [y, gathered] = call(x, weight, bias, options);
     const bool gathers = gathered.defined();
     // matmul_reduce_scatter's backward always communicates, and takes the dtype from the weight.
@@ -96,7 +97,7 @@ struct Matmul : torch::autograd::Function<Matmul> {
     const at::Tensor& weight = saved[1];
     const std::string& group = data["group"].toStringRef();
     const auto fused = [&](anynpu_op_kind other) {
-      return Options{.kind = other, .group = group, .chunks = data["chunks"].toInt()};
+      return MatmulOptions{.kind = other, .group = group, .chunks = data["chunks"].toInt()};
     };
     const bool needs_x = context->needs_input_grad(0);
 
@@ -138,8 +139,8 @@ struct Matmul : torch::autograd::Function<Matmul> {
   }
 };
 
-Result record(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
-              const Options& options) {
+MatmulResult record(const at::Tensor& x, const at::Tensor& weight, const Bias& bias,
+                    const MatmulOptions& options) {
   if (!is_differentiated(x) && !is_differentiated(weight) && !(bias && is_differentiated(*bias))) {
     return call(x, weight, bias, options);
   }
