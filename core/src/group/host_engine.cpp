@@ -10,12 +10,14 @@ namespace anynpu::group {
 namespace {
 
 // A posted message's callbacks, which free themselves.
-struct Posted {
+struct CompletionAdapter {
   static void finish(void* user, anynpu_status status, const char* error, int32_t peer) {
-    const std::unique_ptr<Posted> self(static_cast<Posted*>(user));
+    const std::unique_ptr<CompletionAdapter> self(static_cast<CompletionAdapter*>(user));
     self->done(peer, status == ANYNPU_OK ? nullptr : std::make_exception_ptr(Error(status, error)));
   }
-  static int try_claim(void* user) { return static_cast<Posted*>(user)->claim() ? 1 : 0; }
+  static int try_claim(void* user) {
+    return static_cast<CompletionAdapter*>(user)->claim() ? 1 : 0;
+  }
 
   MessageDone done;
   Claim claim;
@@ -65,9 +67,11 @@ void HostEngine::post(const Message& message, const Context& context, MessageDon
   if (plugin_.comm.post == nullptr || plugin_.comm.progress == nullptr) {
     fail(ANYNPU_UNSUPPORTED, "the {} plugin has no messages", plugin_.name);
   }
-  auto* posted = new Posted{std::move(done), std::move(claim)};
+  auto* posted = new CompletionAdapter{std::move(done), std::move(claim)};
   const anynpu_completion completion{
-      .user = posted, .done = Posted::finish, .claim = posted->claim ? Posted::try_claim : nullptr};
+      .user = posted,
+      .done = CompletionAdapter::finish,
+      .claim = posted->claim ? CompletionAdapter::try_claim : nullptr};
   const anynpu_status status =
       plugin_.comm.post(comm_, &message, &completion, context.timeout.count());
   if (status != ANYNPU_OK) {

@@ -4,7 +4,7 @@
 
 namespace anynpu::cpu {
 
-Peers::Peers(std::shared_ptr<Segment> segment, Place place)
+Peers::Peers(std::shared_ptr<SharedSegment> segment, Place place)
     : segment_(std::move(segment)), place_(std::move(place)) {
   segment_->hold(rank());
   auto& allowed = self().allowed_cpus;

@@ -23,7 +23,7 @@ namespace anynpu::cpu {
 class Peers {
  public:
   // Takes this rank's place in the segment.
-  Peers(std::shared_ptr<Segment> segment, Place place);
+  Peers(std::shared_ptr<SharedSegment> segment, Place place);
   ~Peers();
   Peers(const Peers&) = delete;
   Peers& operator=(const Peers&) = delete;
@@ -39,7 +39,7 @@ class Peers {
   [[nodiscard]] const Place& place() const { return place_; }
   [[nodiscard]] int rank() const { return place_.rank; }
   [[nodiscard]] int size() const { return segment_->ranks(); }
-  [[nodiscard]] const Segment& segment() const { return *segment_; }
+  [[nodiscard]] const SharedSegment& segment() const { return *segment_; }
   [[nodiscard]] Member& member(int rank) const { return segment_->member(rank); }
   [[nodiscard]] Member& self() const { return member(rank()); }
   // As "rank 3".
@@ -97,7 +97,7 @@ class Peers {
 #endif
   }
 
-  std::shared_ptr<Segment> segment_;
+  std::shared_ptr<SharedSegment> segment_;
   Place place_;
   Origin origin_;
   bool shares_cores_ = false;  // the ranks outnumber their cores

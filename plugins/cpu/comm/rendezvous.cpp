@@ -41,7 +41,7 @@ int call_with_name(decltype(&connect) call, const FileDescriptor& socket, const 
 FileDescriptor listen_on(const std::string& name) {
   FileDescriptor listener = open_socket();
   checked(call_with_name(bind, listener, name), "bind a socket");
-  checked(listen(listener.get(), Segment::kMaxRanks), "listen on a socket");
+  checked(listen(listener.get(), SharedSegment::kMaxRanks), "listen on a socket");
   return listener;
 }
 
@@ -98,14 +98,14 @@ FileDescriptor receive_file(const FileDescriptor& connection) {
   return FileDescriptor(file);
 }
 
-// Ranks that are threads of one process must share one Segment.
-std::shared_ptr<Segment> open_once(const std::string& name,
-                                   const std::function<std::shared_ptr<Segment>()>& open) {
+// Ranks that are threads of one process must share one SharedSegment.
+std::shared_ptr<SharedSegment> open_once(
+    const std::string& name, const std::function<std::shared_ptr<SharedSegment>()>& open) {
   static auto& mutex = *new std::mutex;
-  static auto& segments = *new std::map<std::string, std::weak_ptr<Segment>>;
+  static auto& segments = *new std::map<std::string, std::weak_ptr<SharedSegment>>;
   const std::lock_guard lock(mutex);
   std::erase_if(segments, [](const auto& entry) { return entry.second.expired(); });
-  std::shared_ptr<Segment> segment = segments[name].lock();
+  std::shared_ptr<SharedSegment> segment = segments[name].lock();
   if (!segment) segments[name] = segment = open();
   return segment;
 }
@@ -152,7 +152,8 @@ void admit_ranks(const Peers& peers, const FileDescriptor& listener, int64_t tim
 std::shared_ptr<Peers> share_segment(const anynpu_comm_config& config) {
   const std::string name = random_name();
   auto peers = std::make_shared<Peers>(
-      open_once(name, [&] { return std::make_shared<Segment>(config.size); }), place_of(config));
+      open_once(name, [&] { return std::make_shared<SharedSegment>(config.size); }),
+      place_of(config));
   if (config.size == 1) return peers;
   try {
     const FileDescriptor listener = listen_on(name);
@@ -183,7 +184,7 @@ std::shared_ptr<Peers> receive_segment(const anynpu_comm_config& config) {
   const auto segment = open_once(name, [&] {
     FileDescriptor file = receive_file(connection);
     if (!file) throw refused();
-    return std::make_shared<Segment>(config.size, std::move(file));
+    return std::make_shared<SharedSegment>(config.size, std::move(file));
   });
   auto peers = std::make_shared<Peers>(segment, place);
   // If the first rank has failed meanwhile, the segment says why.

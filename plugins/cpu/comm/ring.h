@@ -17,7 +17,7 @@ namespace anynpu::cpu {
 // One end of a ring: a rank either writes to it or reads from it.
 class Ring {
  public:
-  Ring(const Segment& segment, int from, int to)
+  Ring(const SharedSegment& segment, int from, int to)
       : counters_(segment.ring(from, to)),
         data_(reinterpret_cast<std::byte*>(&counters_ + 1)),
         capacity_(segment.ring_bytes()) {}

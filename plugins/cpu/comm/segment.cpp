@@ -14,14 +14,15 @@ int set_lock(int file, int rank, int16_t type) {
 
 }  // namespace
 
-Segment::Segment(int ranks)
+SharedSegment::SharedSegment(int ranks)
     : ranks_(ranks), file_(checked(memfd_create("anynpu", MFD_CLOEXEC), "create shared memory")) {
   checked(fchmod(file(), S_IRUSR | S_IWUSR), "protect shared memory");
   checked(ftruncate(file(), static_cast<off_t>(bytes())), "size shared memory");
   map();
 }
 
-Segment::Segment(int ranks, FileDescriptor file) : ranks_(ranks), file_(std::move(file)) {
+SharedSegment::SharedSegment(int ranks, FileDescriptor file)
+    : ranks_(ranks), file_(std::move(file)) {
   struct stat status{};
   checked(fstat(file_.get(), &status), "inspect shared memory");
   if (static_cast<size_t>(status.st_size) != bytes()) {
@@ -30,31 +31,31 @@ Segment::Segment(int ranks, FileDescriptor file) : ranks_(ranks), file_(std::mov
   map();
 }
 
-void Segment::map() {
+void SharedSegment::map() {
   base_ = mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file(), 0);
   checked(base_ == MAP_FAILED ? -1 : 0, "map shared memory");
 }
 
-Segment::~Segment() { munmap(base_, bytes()); }
+SharedSegment::~SharedSegment() { munmap(base_, bytes()); }
 
-size_t Segment::bytes() const {
+size_t SharedSegment::bytes() const {
   return ranks_ * (sizeof(Member) + (ranks_ * (sizeof(RingCounters) + ring_bytes())));
 }
 
-RingCounters& Segment::ring(int from, int to) const {
+RingCounters& SharedSegment::ring(int from, int to) const {
   auto* rings = static_cast<std::byte*>(base_) + (ranks_ * sizeof(Member));
   const size_t index = (from * ranks_) + to;
   return *reinterpret_cast<RingCounters*>(rings + (index * (sizeof(RingCounters) + ring_bytes())));
 }
 
-void Segment::hold(int rank) {
+void SharedSegment::hold(int rank) {
   checked(set_lock(file(), rank, F_WRLCK), "lock shared memory");
   held_here_[rank] = true;
 }
 
 // Tries the lock, because old releases of gVisor lack the commands that only ask. A read lock does
 // not hinder others who try at the same time.
-bool Segment::is_held(int rank) const {
+bool SharedSegment::is_held(int rank) const {
   if (held_here_[rank] || set_lock(file(), rank, F_RDLCK) < 0) return true;
   set_lock(file(), rank, F_UNLCK);
   return false;

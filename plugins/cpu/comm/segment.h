@@ -64,15 +64,15 @@ struct RingCounters {
 };
 
 // A process must open a segment only once: closing any descriptor of it drops the process's locks.
-class Segment {
+class SharedSegment {
  public:
   static constexpr int kMaxRanks = 1024;
 
-  explicit Segment(int ranks);
-  Segment(int ranks, FileDescriptor file);
-  ~Segment();
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
+  explicit SharedSegment(int ranks);
+  SharedSegment(int ranks, FileDescriptor file);
+  ~SharedSegment();
+  SharedSegment(const SharedSegment&) = delete;
+  SharedSegment& operator=(const SharedSegment&) = delete;
 
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] int file() const { return file_.get(); }

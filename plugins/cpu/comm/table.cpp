@@ -15,9 +15,9 @@ namespace anynpu::cpu {
 namespace {
 
 void check_size(int size) {
-  if (size < 1 || size > Segment::kMaxRanks) {
+  if (size < 1 || size > SharedSegment::kMaxRanks) {
     fail(ANYNPU_INVALID_ARGUMENT, "a group has {} ranks on one host; expected 1 to {}", size,
-         Segment::kMaxRanks);
+         SharedSegment::kMaxRanks);
   }
 }
 
@@ -40,7 +40,7 @@ void create(const anynpu_comm_config* config, anynpu_comm** result) {
 void create_all(int32_t size, const int32_t* /*devices*/, int64_t /*timeout_ms*/,
                 anynpu_comm** results) {
   check_size(size);
-  const auto segment = std::make_shared<Segment>(size);
+  const auto segment = std::make_shared<SharedSegment>(size);
   std::vector<int32_t> labels(size);
   std::iota(labels.begin(), labels.end(), 0);
   std::vector<std::unique_ptr<anynpu_comm>> comms(size);

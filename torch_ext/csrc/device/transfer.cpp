@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "anynpu/ops.h"
+#include "anynpu/staging.h"
 #include "bridge.h"
 #include "device/memory.h"
 #include "device/streams.h"
