@@ -106,12 +106,12 @@ void Recording::begin(const Op& op, const Context& context, const GroupCall& cal
 
 void Recording::begin(const Collective& collective, const Context& context, const GroupCall& call) {
   const auto [kind, dtype, reduce, root, factor, send, recv, detail] = collective;
-  const group::Place place{call.rank, {call.labels.begin(), call.labels.end()}};
-  const std::vector<Tensor> outputs = as_tensors(group::recv_parts(collective, place), dtype);
+  const Place place{call.rank, {call.labels.begin(), call.labels.end()}};
+  const std::vector<Tensor> outputs = as_tensors(recv_parts(collective, place), dtype);
   const bool is_source = kind == ANYNPU_BROADCAST && call.rank == root;
-  pending_ = Pending::start(
-      name_of(kind), is_source ? outputs : as_tensors(group::send_parts(collective, place), dtype),
-      outputs, context, call);
+  pending_ = Pending::start(name_of(kind),
+                            is_source ? outputs : as_tensors(send_parts(collective, place), dtype),
+                            outputs, context, call);
   if (!pending_) return;
   Json& record = pending_->record;
   record["reduce"] = name_of(reduce);

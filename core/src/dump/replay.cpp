@@ -5,11 +5,11 @@
 #include <mutex>
 #include <thread>
 
+#include "anynpu/collective_parts.h"
 #include "anynpu/dump.h"
 #include "anynpu/ops.h"
 #include "anynpu/staging.h"
 #include "anynpu/workspace.h"
-#include "group/parts.h"
 #include "warn.h"
 
 namespace anynpu {
@@ -80,7 +80,7 @@ void run_collective(const ReplayCall& call, std::span<const Tensor> inputs,
                         .reduce = parse<anynpu_reduce_op>(kReduceOpNames, call.reduce),
                         .root = call.root,
                         .factor = call.scalars.empty() ? 1 : call.scalars[0]};
-  const group::Place place{group.rank(), std::vector<int>(group.size())};
+  const Place place{group.rank(), std::vector<int>(group.size())};
   // The root of a broadcast has recorded its buffer as an input too.
   const bool is_source = kind == ANYNPU_BROADCAST && group.rank() == call.root;
   const auto send = as_spans(inputs, is_source ? 1 : send_part_count(collective, place), dtype);
