@@ -63,7 +63,7 @@ def _peer_is_killed(rank, size, path):
     dist.all_reduce(weights)
     check_reads()
     assert total.copy_(weights).tolist() == [5] * 4
-    del derived
+    derived = None
     assert torch.empty(4, device="npu").cpu().shape == (4,)
     return "raised"
 

@@ -1,4 +1,4 @@
-"""A card's calls wait for nothing that they need not, and complete in every order that the CPU's do."""
+"""A card's calls wait for nothing that they need not, and complete in any order, as on the CPU."""
 
 import time
 
