@@ -196,8 +196,8 @@ def ranks_must_agree(cann):
         for rank, call in enumerate(calls):
             cann.use(rank)
             assert call(cann.make("aclrtMalloc", 64, 0), comms[rank], cann.stream) == 0
-            cann.aclrtStreamQuery(cann.stream, np.zeros(1))
-        code = cann.wait(-1 if len(calls) == 2 else 20)
+            code = cann.aclrtStreamQuery(cann.stream, np.zeros(1))  # a fault shows only once
+        code = code or cann.wait(-1 if len(calls) == 2 else 20)
         for rank, comm in enumerate(comms):
             assert cann.HcclCommDestroy(comm) == 0
             cann.use(rank)

@@ -142,6 +142,26 @@ TEST_F(MissingPeer, AGroupWhoseWorkComesLaterFailsTooAndAnIdleOneDoesNot) {
   EXPECT_EQ(error_of([&] { idle.check_health(); }), "no error");
 }
 
+TEST_F(MissingPeer, AFusedOpWaitsAtItsGateAndNotOnTheHost) {
+  if (chip() == "910") GTEST_SKIP() << "it has no fused ops";
+  Group& group = new_group();
+  Context stuck = new_stream();
+  stuck.may_defer = true;
+  const auto square = [&] { return memory.tensor(ANYNPU_FLOAT16, std::array<int64_t, 2>{4, 4}); };
+  const std::array inputs{square(), square()};
+  const Tensor product = square();
+  EXPECT_EQ(group.run(make_op(ANYNPU_OP_MATMUL_ALL_REDUCE, inputs, {&product, 1}), stuck),
+            Route::kNative);
+  const void* sum = all_reduce(group, stuck);
+  EXPECT_FALSE(is_idle(stuck));
+  group.abort("enough");
+  for (const void* lost : {sum, static_cast<const void*>(product.data)}) {
+    EXPECT_THAT(error_of([&] { first_byte(lost, stuck); }), testing::EndsWith("enough"));
+  }
+  set_bytes(stuck, product.data, 9, 1);
+  EXPECT_EQ(first_byte(product.data, stuck), 9);
+}
+
 TEST(Destroy, LetsQueuedWorkFinish) {
   const Plugin& plugin = configured_plugin();
   auto groups = Group::create_all(plugin, std::array{0, 1});
