@@ -105,9 +105,9 @@ struct Parts {
   std::vector<uint64_t> offsets;
 };
 
-class Launch {
+class HcclLaunch {
  public:
-  Launch(anynpu_comm& comm, const Collective& collective, const anynpu_call& call)
+  HcclLaunch(anynpu_comm& comm, const Collective& collective, const anynpu_call& call)
       : comm_(comm), request_(collective), call_(call) {}
 
   void run() const {
@@ -232,7 +232,7 @@ void launch_collective(anynpu_comm* comm, const Collective* collective, const an
     fail(ANYNPU_UNSUPPORTED, "HCCL has no {} of {} with {} on {}", name_of(collective->kind),
          name_of(collective->dtype), name_of(collective->reduce), cann().soc);
   }
-  Launch(*comm, *collective, *call).run();
+  HcclLaunch(*comm, *collective, *call).run();
 }
 
 void transfer(anynpu_comm* comm, const Message* messages, size_t count, const anynpu_call* call) {

@@ -30,7 +30,7 @@ std::optional<std::string> obstacle() {
   return std::nullopt;
 }
 
-class Engine {
+class GeLibrary {
  public:
   // Starting GE takes seconds, so it waits for the first graph.
   void start() {
@@ -85,7 +85,7 @@ class Engine {
   int32_t device_ = -1;
 };
 
-constinit Engine engine;
+constinit GeLibrary engine;
 
 bool can_run(const anynpu_node& node) {
   const anynpu_dtype dtype = node.result.dtype;

@@ -316,7 +316,8 @@ ANYNPU_ENUM(anynpu_op_kind){
      * alpha * x @ w + beta * bias; here bias may also be [M,N]. With half inputs y may be
      * float32. With no bias, all three may have a leading batch dim. */
     ANYNPU_OP_MATMUL = 3,
-    /* x [M,K], w [K,N], bias -> reduce(x @ w) + bias, [M,N]. K may differ between ranks. */
+    /* x [M,K], w [K,N], bias -> reduce(x @ w) + bias, [M,N]. K may differ between ranks.
+     * The host plugin alone also gets a bias of [M,N], for reduce(x @ w + bias). */
     ANYNPU_OP_MATMUL_ALL_REDUCE = 4,
     /* as above -> this rank's rows of it, [M/ranks,N] */
     ANYNPU_OP_MATMUL_REDUCE_SCATTER = 5,

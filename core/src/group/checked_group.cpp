@@ -107,7 +107,7 @@ auto CheckedGroup::breaking_on_failure(const Context& context, const Body& body)
 
 Route CheckedGroup::run_with_copied_inputs(const Collective& collective, const Context& context) {
   Workspace workspace(context);
-  Rewritten copied(collective, engine_->place());
+  CollectiveCopy copied(collective, engine_->place());
   const anynpu_dtype dtype = collective.dtype;
   copied.send = back_to_back(copied.send, dtype,
                              workspace.allocate(total_count(copied.send) * size_of(dtype)));

@@ -20,27 +20,27 @@ void copy_parts(std::span<const Span> to, std::span<const Span> from, anynpu_dty
   }
 }
 
-Rewritten::Rewritten(const Collective& original, const Place& place)
+CollectiveCopy::CollectiveCopy(const Collective& original, const Place& place)
     : head(original),
       send(original.send, original.send + send_part_count(original, place)),
       recv(original.recv, original.recv + recv_part_count(original, place)) {}
 
-Collective Rewritten::collective() const {
+Collective CollectiveCopy::collective() const {
   Collective c = head;
   c.send = send.empty() ? nullptr : send.data();
   c.recv = recv.empty() ? nullptr : recv.data();
   return c;
 }
 
-Rewritten Rewritten::piece(size_t start, size_t count) const {
-  Rewritten result = *this;
+CollectiveCopy CollectiveCopy::piece(size_t start, size_t count) const {
+  CollectiveCopy result = *this;
   for (Span& part : result.send) part = window(part, head.dtype, start, count);
   for (Span& part : result.recv) part = window(part, head.dtype, start, count);
   return result;
 }
 
-Rewritten Rewritten::in_bytes() const {
-  Rewritten result = *this;
+CollectiveCopy CollectiveCopy::in_bytes() const {
+  CollectiveCopy result = *this;
   result.head.dtype = ANYNPU_UINT8;
   for (Span& part : result.send) part = as_bytes(part, head.dtype);
   for (Span& part : result.recv) part = as_bytes(part, head.dtype);

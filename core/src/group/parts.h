@@ -37,14 +37,14 @@ void copy_parts(std::span<const Span> to, std::span<const Span> from, anynpu_dty
                 const Context& context, anynpu_copy_kind kind = ANYNPU_DEVICE_TO_DEVICE);
 
 // A collective that owns its lists of parts, so that they can be changed.
-struct Rewritten {
-  Rewritten(const Collective& original, const Place& place);
+struct CollectiveCopy {
+  CollectiveCopy(const Collective& original, const Place& place);
 
   // Valid while the lists keep their lengths.
   [[nodiscard]] Collective collective() const;
   // The same window of every part.
-  [[nodiscard]] Rewritten piece(size_t start, size_t count) const;
-  [[nodiscard]] Rewritten in_bytes() const;
+  [[nodiscard]] CollectiveCopy piece(size_t start, size_t count) const;
+  [[nodiscard]] CollectiveCopy in_bytes() const;
 
   Collective head;
   std::vector<Span> send;

@@ -27,7 +27,7 @@ Route StagedEngine::run(const Collective& c, const Context& context) {
     return Route::kHost;
   }
   Workspace workspace(on_host);
-  Rewritten staged(c, place());
+  CollectiveCopy staged(c, place());
   staged.send = allocate_like(staged.send, c.dtype, workspace);
   const bool in_place = c.kind == ANYNPU_ALL_REDUCE;
   staged.recv = in_place ? staged.send : allocate_like(staged.recv, c.dtype, workspace);

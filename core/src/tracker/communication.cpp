@@ -67,7 +67,7 @@ void WorkTracker::follow(const Timeline& timeline, anynpu_stream* stream) {
   block(stream, ended.get(), after);
 }
 
-uint64_t WorkTracker::queue(const std::shared_ptr<Timeline>& timeline, const Call& call,
+uint64_t WorkTracker::queue(const std::shared_ptr<Timeline>& timeline, const TrackedCall& call,
                             const Context& context, const std::function<void(Launch&)>& enqueue) {
   if (const uint64_t queued = count_of(*timeline); queued >= kMostPendingWorks) {
     wait_for_success({{{timeline, queued - kMostPendingWorks + 1}}});
@@ -83,7 +83,7 @@ uint64_t WorkTracker::queue(const std::shared_ptr<Timeline>& timeline, const Cal
   const uint64_t count = timeline->queued() + 1;
   state.after.drop_succeeded();
   state.after.add({{{timeline, count}}});
-  state.segments.push_back({.after = state.after, .reached = begun});
+  state.dependent.push_back({.after = state.after, .reached = begun});
   Timeline::Work& work = timeline->pending.emplace_back(Timeline::Work{.name = call.name,
                                                                        .timeout = context.timeout,
                                                                        .call = call.number,
@@ -135,8 +135,8 @@ Dependencies WorkTracker::works_of(const std::shared_ptr<Timeline>& timeline) {
 void WorkTracker::poll() {
   for (const auto& timeline : timelines_) poll(*timeline);
   for (auto& [stream, state] : streams_) {
-    while (!state.segments.empty() && state.segments.front().after.have_succeeded()) {
-      state.segments.pop_front();
+    while (!state.dependent.empty() && state.dependent.front().after.have_succeeded()) {
+      state.dependent.pop_front();
     }
     if (!state.blocked_by.empty()) unblock(stream, state);
   }
@@ -241,7 +241,7 @@ void WorkTracker::fail_locked(const std::shared_ptr<Timeline>& timeline, const E
   timeline->failed_at = RunningClock::now();
   if (!timeline->pending.empty()) device_failure_ = timeline;
   timeline->pending.clear();
-  for (auto& [stream, state] : streams_) lose_segments(state, timeline);
+  for (auto& [stream, state] : streams_) lose_dependent_work(state, timeline);
 
   for (const auto& other : timelines_) {
     const auto behind = std::ranges::find_if(
@@ -256,19 +256,19 @@ void WorkTracker::fail_locked(const std::shared_ptr<Timeline>& timeline, const E
   }
 }
 
-void WorkTracker::lose_segments(StreamState& state, const std::shared_ptr<Timeline>& cause) {
+void WorkTracker::lose_dependent_work(StreamState& state, const std::shared_ptr<Timeline>& cause) {
   const auto first = std::ranges::find_if(
-      state.segments, [](const Segment& segment) { return segment.after.failed() != nullptr; });
+      state.dependent, [](const DependentWork& part) { return part.after.failed() != nullptr; });
   const bool depends = std::ranges::any_of(state.after.items, [&](const Dependencies::Item& item) {
     return item.timeline == cause && item.count > cause->succeeded;
   });
-  if (!depends || (first == state.segments.end() && state.blocked_by.empty())) return;
-  if (first != state.segments.end()) state.abort_after = first->reached;
-  for (auto segment = first; segment != state.segments.end(); ++segment) {
-    for (const AddressRange& range : segment->writes) lost_.add(range, cause->failure);
-    cause->lost_host_copy |= segment->writes_host_memory;
+  if (!depends || (first == state.dependent.end() && state.blocked_by.empty())) return;
+  if (first != state.dependent.end()) state.abort_after = first->reached;
+  for (auto part = first; part != state.dependent.end(); ++part) {
+    for (const AddressRange& range : part->writes) lost_.add(range, cause->failure);
+    cause->lost_host_copy |= part->writes_host_memory;
   }
-  state.segments.erase(first, state.segments.end());
+  state.dependent.erase(first, state.dependent.end());
   state.blocked_by.push_back(cause);
   ++cause->blocked_streams;
 }

@@ -60,7 +60,7 @@ void WorkTracker::Launch::writes(const void* data, size_t bytes, bool leaves_gap
     return;
   }
   if (!leaves_gaps) tracker_->lost_.remove(range);
-  if (!stream_->segments.empty()) stream_->segments.back().writes.push_back(range);
+  if (!stream_->dependent.empty()) stream_->dependent.back().writes.push_back(range);
 }
 
 void WorkTracker::Launch::writes(std::span<const Tensor> tensors) {
@@ -75,7 +75,7 @@ void WorkTracker::Launch::writes_host_memory() {
   if (tracker_ == nullptr) return;
   const Lock lock(tracker_->mutex_);
   if (!stream_->blocked_by.empty()) raise(*stream_->blocked_by.front());
-  if (!stream_->segments.empty()) stream_->segments.back().writes_host_memory = true;
+  if (!stream_->dependent.empty()) stream_->dependent.back().writes_host_memory = true;
 }
 
 // New work does not inherit a failure: the memory that it reads is checked instead.
@@ -140,11 +140,11 @@ void WorkTracker::block(anynpu_stream* stream, anynpu_event* event,
   StreamState& state = *launch.stream_;
   Lock lock(mutex_);
   const Dependencies awaited = recorded_after;
-  Segment segment{.after = state.after};
-  const bool is_new = segment.after.add(awaited);
+  DependentWork part{.after = state.after};
+  const bool is_new = part.after.add(awaited);
   if (is_new && plugin_.runtime.stream_abort != nullptr) {
     lock.unlock();
-    segment.reached = record_marker(stream);
+    part.reached = record_marker(stream);
     lock.lock();
   }
   if (awaited.failed() != nullptr) {
@@ -157,8 +157,8 @@ void WorkTracker::block(anynpu_stream* stream, anynpu_event* event,
     return;
   }
   state.after.add(awaited);
-  segment.after = state.after;
-  if (is_new && state.blocked_by.empty()) state.segments.push_back(std::move(segment));
+  part.after = state.after;
+  if (is_new && state.blocked_by.empty()) state.dependent.push_back(std::move(part));
   lock.unlock();
   plugin_.check(plugin_.runtime.stream_wait_event(stream, event));
 }

@@ -86,14 +86,14 @@ class WorkTracker {
 
   // Makes the stream wait for the timeline's work so far.
   void follow(const Timeline& timeline, anynpu_stream* stream);
-  struct Call {
+  struct TrackedCall {
     std::string_view name;  // a literal
     uint64_t number = 0;    // 0 needs no confirmation
     bool waits_for_other_stream = false;
   };
   // Runs `enqueue`, after the timeline's earlier work and under the context's timeout. Returns the
   // count of its works with this one.
-  uint64_t queue(const std::shared_ptr<Timeline>& timeline, const Call& call,
+  uint64_t queue(const std::shared_ptr<Timeline>& timeline, const TrackedCall& call,
                  const Context& context, const std::function<void(Launch&)>& enqueue);
   // For the work that waits for another stream: it succeeds only with what that one now holds.
   void resolve(Timeline& timeline, uint64_t count, anynpu_stream* other);
@@ -116,7 +116,7 @@ class WorkTracker {
   static constexpr std::chrono::seconds kUnblockTime{2};
 
   // A stream's work from one new dependency up to the next.
-  struct Segment {
+  struct DependentWork {
     Dependencies after;
     PooledEvent
         reached;  // the stream has done what comes before; null if the plugin can't drop work
@@ -125,7 +125,7 @@ class WorkTracker {
   };
   struct StreamState {
     Dependencies after;
-    std::deque<Segment> segments;  // those that wait for pending work
+    std::deque<DependentWork> dependent;  // until what each part waits for has succeeded
     int launches = 0;
     // While the device may still hold failed work.
     std::vector<std::shared_ptr<Timeline>> blocked_by;
@@ -148,7 +148,7 @@ class WorkTracker {
   void poll(Timeline& timeline);
   void check_progress(Lock& lock, Timeline& timeline);
   void fail_locked(const std::shared_ptr<Timeline>& timeline, const Error& error);
-  void lose_segments(StreamState& state, const std::shared_ptr<Timeline>& cause);
+  void lose_dependent_work(StreamState& state, const std::shared_ptr<Timeline>& cause);
   void stop_raising(const std::function<bool(const Timeline&)>& is_old_news);
   void unblock(anynpu_stream* stream, StreamState& state);
 

@@ -28,15 +28,15 @@ namespace {
 using support::guarded;
 using Options = std::map<ge::AscendString, ge::AscendString>;
 
-struct Engine {
+struct GeSession {
   std::mutex mutex;
   std::unique_ptr<ge::Session> session;  // null once GE is finalised
   uint32_t next_id = 0;
   pid_t process = 0;
 };
 
-Engine& engine() {
-  static auto* const instance = new Engine;
+GeSession& engine() {
+  static auto* const instance = new GeSession;
   return *instance;
 }
 

@@ -27,14 +27,14 @@ Descriptor::Descriptor(Tensor tensor, cnnlDataType_t type) {
        +tensor.shape, +tensor.strides);
 }
 
-Launch::Launch(const anynpu_call& lent) : lent(lent) {
-  struct Shared {
+CnnlLaunch::CnnlLaunch(const anynpu_call& lent) : lent(lent) {
+  struct DeviceHandle {
     std::mutex mutex;
     cnnlHandle_t handle = nullptr;
   };
   // Never destroyed: CNNL may be gone by the time of exit.
-  static auto* const by_device = new std::vector<Shared>(neuware().device_count);
-  Shared& shared = by_device->at(current_device());
+  static auto* const by_device = new std::vector<DeviceHandle>(neuware().device_count);
+  DeviceHandle& shared = by_device->at(current_device());
   lock_ = std::unique_lock(shared.mutex);
   if (shared.handle == nullptr) call(&Cnnl::cnnlCreate, &shared.handle);
   handle = shared.handle;

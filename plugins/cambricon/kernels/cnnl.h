@@ -10,8 +10,8 @@ namespace anynpu::cambricon {
 // Whether the cards compute in this floating type. CNNL keeps float64 as float32.
 bool is_real(anynpu_dtype dtype);
 
-class Descriptor : public Owned<cnnlTensorDescriptor_t, &Cnnl::cnnlCreateTensorDescriptor,
-                                &Cnnl::cnnlDestroyTensorDescriptor> {
+class Descriptor : public SdkHandle<cnnlTensorDescriptor_t, &Cnnl::cnnlCreateTensorDescriptor,
+                                    &Cnnl::cnnlDestroyTensorDescriptor> {
  public:
   // For arithmetic, on int32 or a type that is_real() takes.
   explicit Descriptor(const Tensor& tensor);
@@ -19,9 +19,9 @@ class Descriptor : public Owned<cnnlTensorDescriptor_t, &Cnnl::cnnlCreateTensorD
 };
 
 // The current device's CNNL handle, which is bound to the call's queue while this lives.
-class Launch {
+class CnnlLaunch {
  public:
-  explicit Launch(const anynpu_call& lent);
+  explicit CnnlLaunch(const anynpu_call& lent);
 
   // Asks `query` how many bytes a kernel needs, and gets them.
   template <typename Query, typename... Args>

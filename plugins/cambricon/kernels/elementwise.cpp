@@ -8,8 +8,8 @@
 namespace anynpu::cambricon {
 namespace {
 
-using OpTensorDescriptor = Owned<cnnlOpTensorDescriptor_t, &Cnnl::cnnlCreateOpTensorDescriptor,
-                                 &Cnnl::cnnlDestroyOpTensorDescriptor>;
+using OpTensorDescriptor = SdkHandle<cnnlOpTensorDescriptor_t, &Cnnl::cnnlCreateOpTensorDescriptor,
+                                     &Cnnl::cnnlDestroyOpTensorDescriptor>;
 
 // Copies move bits, so an integer of the right width stands for any dtype.
 std::optional<cnnlDataType_t> storage_type(anynpu_dtype dtype) {
@@ -63,7 +63,7 @@ std::optional<int> dim_to_split(const Tensor& from, const Tensor& to) {
 }
 
 void add(const Tensor& a, double alpha, const Tensor& b, double beta, const Tensor& out,
-         const Launch& launch) {
+         const CnnlLaunch& launch) {
   const bool integers = is_integral(out.dtype);
   const OpTensorDescriptor addition;
   call(&Cnnl::cnnlSetOpTensorDescriptor, addition.get(), CNNL_OP_TENSOR_ADD,
@@ -84,7 +84,7 @@ void add(const Tensor& a, double alpha, const Tensor& b, double beta, const Tens
 
 // Most values of CNNL's cast enum are not public, but its add takes mixed types. Adding -0 in the
 // output's type changes no value.
-void scale(const Tensor& from, double factor, const Tensor& to, const Launch& launch) {
+void scale(const Tensor& from, double factor, const Tensor& to, const CnnlLaunch& launch) {
   const size_t bytes = size_of(to.dtype);
   auto* zero = static_cast<std::byte*>(support::workspace(launch.lent, bytes));
   call(&Cnrt::cnrtMemsetAsync, zero, 0, bytes - 1, launch.lent.stream);
@@ -93,7 +93,7 @@ void scale(const Tensor& from, double factor, const Tensor& to, const Launch& la
       launch);
 }
 
-void cast(const Tensor& half, const Tensor& wide, const Launch& launch) {
+void cast(const Tensor& half, const Tensor& wide, const CnnlLaunch& launch) {
   const Descriptor source(half);
   const Descriptor target(wide);
   call(&Cnnl::cnnlCastDataType, launch.handle, source.get(), half.data, CNNL_CAST_HALF_TO_FLOAT_INF,
@@ -101,7 +101,7 @@ void cast(const Tensor& half, const Tensor& wide, const Launch& launch) {
 }
 
 template <typename Size, typename Function>
-void extremum(Size size, Function function, const Op& op, const Launch& launch) {
+void extremum(Size size, Function function, const Op& op, const CnnlLaunch& launch) {
   const Descriptor left(unbroadcast(op.inputs[0]));
   const Descriptor right(unbroadcast(op.inputs[1]));
   const Descriptor result(op.outputs[0]);
@@ -110,7 +110,7 @@ void extremum(Size size, Function function, const Op& op, const Launch& launch) 
        result.get(), op.outputs[0].data, scratch, bytes);
 }
 
-void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Launch& launch) {
+void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const CnnlLaunch& launch) {
   Tensor product = out;  // cnnlMulN is not documented to work in place
   if (out.data == a.data || out.data == b.data) {
     product.data = support::workspace(launch.lent, extent_bytes(out));
@@ -125,7 +125,7 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Launch&
 
 }  // namespace
 
-void copy_tensor(const Tensor& from, const Tensor& to, const Launch& launch) {
+void copy_tensor(const Tensor& from, const Tensor& to, const CnnlLaunch& launch) {
   if (is_contiguous(from) && is_contiguous(to)) {
     if (from.data == to.data) return;
     return call(&Cnrt::cnrtMemcpyAsync_V3, to.data, from.data, extent_bytes(to), launch.lent.stream,
@@ -153,7 +153,7 @@ bool supports_copy(const Op& op) {
 }
 
 void run_copy(const Op& op, const anynpu_call& lent) {
-  const Launch launch(lent);
+  const CnnlLaunch launch(lent);
   const Tensor& from = op.inputs[0];
   const Tensor& to = op.outputs[0];
   if (from.dtype == to.dtype) return copy_tensor(from, to, launch);
@@ -186,7 +186,7 @@ bool supports_eltwise(const Op& op) {
 }
 
 void run_eltwise(const Op& op, const anynpu_call& lent) {
-  const Launch launch(lent);
+  const CnnlLaunch launch(lent);
   const Tensor& a = op.inputs[0];
   const Tensor& out = op.outputs[0];
   if (op.input_count == 1) return scale(a, scalar_of(op, 0), out, launch);

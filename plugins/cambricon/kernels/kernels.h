@@ -27,6 +27,6 @@ inline constexpr auto kKernels = std::to_array<support::Kernel>({
 });
 
 // A step of the others, between tensors of one dtype.
-void copy_tensor(const Tensor& from, const Tensor& to, const Launch& launch);
+void copy_tensor(const Tensor& from, const Tensor& to, const CnnlLaunch& launch);
 
 }  // namespace anynpu::cambricon

@@ -3,12 +3,13 @@
 namespace anynpu::cambricon {
 namespace {
 
-using MatmulDescriptor = Owned<cnnlMatMulDescriptor_t, &Cnnl::cnnlCreateMatMulDescriptor,
-                               &Cnnl::cnnlDestroyMatMulDescriptor>;
+using MatmulDescriptor = SdkHandle<cnnlMatMulDescriptor_t, &Cnnl::cnnlCreateMatMulDescriptor,
+                                   &Cnnl::cnnlDestroyMatMulDescriptor>;
 using MatmulAlgorithm =
-    Owned<cnnlMatMulAlgo_t, &Cnnl::cnnlCreateMatMulAlgo, &Cnnl::cnnlDestroyMatMulAlgo>;
-using MatmulHeuristic = Owned<cnnlMatMulHeuristicResult_t, &Cnnl::cnnlCreateMatMulHeuristicResult,
-                              &Cnnl::cnnlDestroyMatMulHeuristicResult>;
+    SdkHandle<cnnlMatMulAlgo_t, &Cnnl::cnnlCreateMatMulAlgo, &Cnnl::cnnlDestroyMatMulAlgo>;
+using MatmulHeuristic =
+    SdkHandle<cnnlMatMulHeuristicResult_t, &Cnnl::cnnlCreateMatMulHeuristicResult,
+              &Cnnl::cnnlDestroyMatMulHeuristicResult>;
 
 bool is_dense(const Tensor& matrix) {
   return is_contiguous(matrix) || is_contiguous(transposed(matrix));
@@ -25,7 +26,7 @@ bool supports_matmul(const Op& op) {
 
 // The bias is spread over the output and comes in through beta, so the sum rounds once.
 void run_matmul(const Op& op, const anynpu_call& lent) {
-  const Launch launch(lent);
+  const CnnlLaunch launch(lent);
   const Tensor& x = op.inputs[0];
   const Tensor& w = op.inputs[1];
   const Tensor& y = op.outputs[0];

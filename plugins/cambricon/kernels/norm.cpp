@@ -8,7 +8,7 @@ namespace {
 constexpr int kFirstNormalisedDim = 1;
 
 using NormDescriptor =
-    Owned<cnnlNormDescriptor_t, &Cnnl::cnnlCreateNormDesc, &Cnnl::cnnlDestroyNormDesc>;
+    SdkHandle<cnnlNormDescriptor_t, &Cnnl::cnnlCreateNormDesc, &Cnnl::cnnlDestroyNormDesc>;
 
 // The newer calls take a descriptor of options, of which the defaults serve.
 bool has_newer_calls() {
@@ -28,7 +28,7 @@ bool supports_rms_norm(const Op& op) {
 }
 
 void run_rms_norm(const Op& op, const anynpu_call& lent) {
-  const Launch launch(lent);
+  const CnnlLaunch launch(lent);
   const auto& [x, weight] = std::tie(op.inputs[0], op.inputs[1]);
   const auto& [y, rstd] = std::tie(op.outputs[0], op.outputs[1]);
   const Descriptor rows(x);
@@ -48,7 +48,7 @@ void run_rms_norm(const Op& op, const anynpu_call& lent) {
 }
 
 void run_rms_norm_backward(const Op& op, const anynpu_call& lent) {
-  const Launch launch(lent);
+  const CnnlLaunch launch(lent);
   const auto& [grad, x, rstd, weight] =
       std::tie(op.inputs[0], op.inputs[1], op.inputs[2], op.inputs[3]);
   const Descriptor rows(x);

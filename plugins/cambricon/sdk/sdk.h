@@ -54,10 +54,10 @@ using sdk::warn_on_failure;
 
 // A handle from Create(&handle, args...).
 template <typename Handle, auto Create, auto Destroy>
-class Owned : public sdk::Owned<Handle> {
+class SdkHandle : public sdk::Owned<Handle> {
  public:
   template <typename... Args>
-  explicit Owned(Args... args)
+  explicit SdkHandle(Args... args)
       : sdk::Owned<Handle>(create(args...), [](Handle handle) { call(Destroy, handle); }) {}
 
  private:
@@ -68,8 +68,8 @@ class Owned : public sdk::Owned<Handle> {
   }
 };
 
-using Queue = Owned<cnrtQueue_t, &Cnrt::cnrtQueueCreate, &Cnrt::cnrtQueueDestroy>;
-using DeviceMemory = Owned<void*, &Cnrt::cnrtMalloc, &Cnrt::cnrtFree>;
+using Queue = SdkHandle<cnrtQueue_t, &Cnrt::cnrtQueueCreate, &Cnrt::cnrtQueueDestroy>;
+using DeviceMemory = SdkHandle<void*, &Cnrt::cnrtMalloc, &Cnrt::cnrtFree>;
 
 int current_device();
 int device_attribute(cnrtDeviceAttr_t attribute, int device);

@@ -101,13 +101,13 @@ class BlockedProduct {
   void run_pass(int64_t first_row, int64_t col, int64_t k) const {
     const int64_t values = std::min(depth_, product_.x.cols - k);
     const int64_t end_row = std::min(first_row + panel_rows_, product_.y.rows);
-    Block block{.cols = std::min(panel_cols_, product_.y.cols - col),
-                .depth = ceil_div(values, kernels_.values_per_word),
-                .sums = sums_,
-                .sums_stride = sums_stride_,
-                .is_first = k == 0,
-                .product = k + values == product_.x.cols ? &product_ : nullptr,
-                .col = col};
+    PackedBlock block{.cols = std::min(panel_cols_, product_.y.cols - col),
+                      .depth = ceil_div(values, kernels_.values_per_word),
+                      .sums = sums_,
+                      .sums_stride = sums_stride_,
+                      .is_first = k == 0,
+                      .product = k + values == product_.x.cols ? &product_ : nullptr,
+                      .col = col};
     const bool whole_words = values == block.depth * kernels_.values_per_word;
     const Matrix w = product_.w.block(k, col, values, block.cols);
     const int64_t strip = kernels_.strip_cols;

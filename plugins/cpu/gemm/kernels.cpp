@@ -24,16 +24,16 @@ HWY_BEFORE_NAMESPACE();
 namespace anynpu::cpu::HWY_NAMESPACE::words {
 namespace {
 
-using gemm::Block;
 using gemm::kStripRows;
 using gemm::kTileRows;
+using gemm::PackedBlock;
 
 constexpr bool kHas32Registers = HWY_ARCH_ARM_A64 || HWY_TARGET <= HWY_AVX3;
 constexpr int kTileVectors = kHas32Registers ? 4 : 2;
 constexpr int64_t kLine = 64;
 
 // The part of a block that stays in registers. Strides of sums count sums, and the others bytes.
-struct Tile {
+struct RegisterTile {
   const std::byte* x;
   const std::byte* w;
   int64_t depth;
@@ -49,7 +49,7 @@ struct Tile {
 };
 
 template <typename W, bool kStreams, int kRows, int kVectors>
-void multiply_tile(const Tile& tile) {
+void multiply_tile(const RegisterTile& tile) {
   using Sum = W::Sum;
   using Stored = W::Stored;
   const typename W::D d;
@@ -136,7 +136,7 @@ bool adds_sums(const Product& p) {
 }
 
 template <typename W, bool kStreams>
-void multiply_band(const Block& block, int64_t first_row, int64_t end_row) {
+void multiply_band(const PackedBlock& block, int64_t first_row, int64_t end_row) {
   using Source = std::conditional_t<kStreams, W, typename W::Packed>;
   using Sum = W::Sum;
   constexpr int64_t kCols = kTileVectors * W::kLanes;
@@ -155,12 +155,12 @@ void multiply_band(const Block& block, int64_t first_row, int64_t end_row) {
   // Each tile of a strip fetches its share of the next strip.
   const int64_t share = (kCols * sizeof(Sum) * kTileRows / (end_row - first_row)) + 1;
   HWY_ALIGN Sum finished[kTileRows * kCols];
-  Tile tile{.depth = block.depth,
-            .x_lane_stride = block.x.lane_stride,
-            .x_depth_stride = block.x.depth_stride,
-            .w_depth_stride = block.w.depth_stride,
-            .prefetch_step = std::min(share, kLine),
-            .carry_stride = carries_bias ? product->bias.row_stride : block.sums_stride};
+  RegisterTile tile{.depth = block.depth,
+                    .x_lane_stride = block.x.lane_stride,
+                    .x_depth_stride = block.x.depth_stride,
+                    .w_depth_stride = block.w.depth_stride,
+                    .prefetch_step = std::min(share, kLine),
+                    .carry_stride = carries_bias ? product->bias.row_stride : block.sums_stride};
 
   const std::byte* w = block.w.data;
   for (int64_t j = 0; j < block.cols; j += kCols) {
@@ -201,7 +201,7 @@ void multiply_band(const Block& block, int64_t first_row, int64_t end_row) {
 }
 
 template <typename W, bool kStreams>
-void multiply_block(const Block& block) {
+void multiply_block(const PackedBlock& block) {
   for (int64_t row = 0; row < block.rows; row += block.band_rows) {
     multiply_band<W, kStreams>(block, row, std::min(row + block.band_rows, block.rows));
   }
@@ -313,7 +313,7 @@ namespace {
 const gemm::Kernels* gemm_kernels(anynpu_dtype dtype) {
   using namespace words;
   if (dtype == ANYNPU_FLOAT16) return &kKernelsOf<Float16>;
-  if (dtype == ANYNPU_BFLOAT16) return &kKernelsOf<BFloat16>;
+  if (dtype == ANYNPU_BFLOAT16) return &kKernelsOf<BFloat16Words>;
   return dtype == ANYNPU_FLOAT32 ? &kKernelsOf<Float32> : &kKernelsOf<Float64>;
 }
 

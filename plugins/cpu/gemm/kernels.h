@@ -27,7 +27,7 @@ struct Strips {
 };
 
 // One pass over `rows` by `cols` sums, through `depth` words.
-struct Block {
+struct PackedBlock {
   Strips x;  // lanes are rows
   Strips w;  // lanes are columns; for Kernels::stream, depth counts rows of w
   int64_t rows = 0;
@@ -54,9 +54,9 @@ struct Kernels {
 
   // Packs a matrix whose rows run along K. Fills partial words with zeros.
   void (*pack)(const Matrix& from, const Strips& to);
-  void (*multiply)(const Block& block);
+  void (*multiply)(const PackedBlock& block);
   // As multiply, but reads whole strips and words of a row-major w where it lies.
-  void (*stream)(const Block& block);
+  void (*stream)(const PackedBlock& block);
   // The whole product as dot products, for x and w that are both contiguous along K.
   void (*dot)(const Product& product);
 };

@@ -82,7 +82,7 @@ struct PackedPairs : Float32 {
   }
 };
 
-struct BFloat16 : Single<formats::BFloat16, float> {
+struct BFloat16Words : Single<formats::BFloat16, float> {
   using Packed = PackedPairs;
   static constexpr int64_t kValues = 2;
 
@@ -102,7 +102,7 @@ struct BFloat16 : Single<formats::BFloat16, float> {
   }
 };
 #else
-using BFloat16 = Single<formats::BFloat16, float>;
+using BFloat16Words = Single<formats::BFloat16, float>;
 #endif
 
 template <typename W>

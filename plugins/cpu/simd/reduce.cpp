@@ -27,21 +27,21 @@ using formats::Plain;
 // Four vectors stay in registers from the first input to the output. That is enough work to hide
 // the choice of op and output type, so the kernel is compiled per input type only.
 template <typename T>
-struct Block {
+struct FourVectors {
   using D = hn::ScalableTag<T>;
   static constexpr size_t kLanes = hn::MaxLanes(D());
   static constexpr size_t kCount = 4 * kLanes;
   hn::Vec<D> a, b, c, d;
 
   template <typename Format>
-  static HWY_INLINE Block load(const void* array, size_t at) {
+  static HWY_INLINE FourVectors load(const void* array, size_t at) {
     const auto* from = static_cast<const typename Format::Stored*>(array) + at;
     return {Format::load(D(), from), Format::load(D(), from + kLanes),
             Format::load(D(), from + (2 * kLanes)), Format::load(D(), from + (3 * kLanes))};
   }
 
   template <typename Combine>
-  HWY_INLINE void fold(const Block& other, const Combine& combine) {
+  HWY_INLINE void fold(const FourVectors& other, const Combine& combine) {
     a = combine(a, other.a);
     b = combine(b, other.b);
     c = combine(c, other.c);
@@ -53,7 +53,7 @@ struct Block {
   (total).fold(next, [&](auto x, [[maybe_unused]] auto y) HWY_ATTR { return expression; })
 
 template <typename T>
-HWY_INLINE void fold(anynpu_reduce_op op, Block<T>& total, const Block<T>& next) {
+HWY_INLINE void fold(anynpu_reduce_op op, FourVectors<T>& total, const FourVectors<T>& next) {
   if (HWY_LIKELY(op == ANYNPU_SUM)) return ANYNPU_FOLD(total, next, hn::Add(x, y));
   if (op == ANYNPU_PRODUCT) return ANYNPU_FOLD(total, next, hn::Mul(x, y));
   if constexpr (std::is_floating_point_v<T>) {
@@ -99,8 +99,8 @@ HWY_INLINE void store_floats(Floats low, Floats high, anynpu_dtype dtype, void* 
 }
 
 template <typename T>
-HWY_INLINE void store(const Block<T>& block, anynpu_dtype dtype, void* array, size_t at) {
-  const size_t middle = at + (Block<T>::kCount / 2);
+HWY_INLINE void store(const FourVectors<T>& block, anynpu_dtype dtype, void* array, size_t at) {
+  const size_t middle = at + (FourVectors<T>::kCount / 2);
   if constexpr (std::is_same_v<T, float>) {
     store_floats(block.a, block.b, dtype, array, at);
     store_floats(block.c, block.d, dtype, array, middle);
@@ -121,7 +121,8 @@ HWY_INLINE void store(const Block<T>& block, anynpu_dtype dtype, void* array, si
 }
 
 template <typename T>
-HWY_NOINLINE void store_last(const Block<T>& block, anynpu_dtype dtype, void* array, size_t at) {
+HWY_NOINLINE void store_last(const FourVectors<T>& block, anynpu_dtype dtype, void* array,
+                             size_t at) {
   store(block, dtype, array, at);
 }
 
@@ -135,15 +136,15 @@ HWY_NOINLINE void reduce_blocks(const Reduction& reduction, size_t first, size_t
   const hn::ScalableTag<T> d;
   // A partial last block is moved back to overlap the one before. As the output may be an input, it
   // is read first and written last.
-  const size_t last_at = count - Block<T>::kCount;
-  const bool overlaps = count % Block<T>::kCount != 0;
+  const size_t last_at = count - FourVectors<T>::kCount;
+  const bool overlaps = count % FourVectors<T>::kCount != 0;
   bool is_last = overlaps;
-  Block<T> last;
+  FourVectors<T> last;
   for (size_t at = overlaps ? last_at : 0; at <= last_at;) {
     const auto load = [&](const void* array) HWY_ATTR __attribute__((always_inline)) {
-      return Block<T>::template load<Format>(array, first + at);
+      return FourVectors<T>::template load<Format>(array, first + at);
     };
-    auto total = carried ? Block<T>::template load<Plain<T>>(carried, at) : load(r.inputs[0]);
+    auto total = carried ? FourVectors<T>::template load<Plain<T>>(carried, at) : load(r.inputs[0]);
     size_t next = carried ? 0 : 1;
     if constexpr (std::is_floating_point_v<T>) {
       if (!r.coefficients.empty()) {
@@ -168,7 +169,7 @@ HWY_NOINLINE void reduce_blocks(const Reduction& reduction, size_t first, size_t
       at = 0;
     } else {
       store(total, r.output_dtype, r.output, at);
-      at += Block<T>::kCount;
+      at += FourVectors<T>::kCount;
     }
   }
   if (overlaps) store_last(last, r.output_dtype, r.output, last_at);
@@ -183,7 +184,7 @@ constexpr size_t kGroup = 8;
 template <typename Format, typename T>
 HWY_NOINLINE void reduce_in_groups(const Reduction& r, size_t count) {
   constexpr size_t kRun = (16 << 10) / sizeof(T);
-  std::array<T, kRun + Block<T>::kCount> totals;
+  std::array<T, kRun + FourVectors<T>::kCount> totals;
   const anynpu_dtype wide = std::is_same_v<T, float> ? ANYNPU_FLOAT32 : r.dtype;
   for (size_t at = 0, run = 0; at < count; at += run) {
     run = count - at <= totals.size() ? count - at : kRun;
@@ -218,7 +219,7 @@ HWY_NOINLINE void reduce_padded(void (*kernel)(const Reduction&, size_t), size_t
   r.inputs = {inputs.data(), inputs.size()};
   if (r.addend) r.addend = pad(r.addend, copies.back());
 
-  std::array<double, Block<float>::kCount> result;
+  std::array<double, FourVectors<float>::kCount> result;
   void* output = std::exchange(r.output, result.data());
   kernel(r, block);
   std::memcpy(output, result.data(), count * size_of(r.output_dtype));
@@ -226,8 +227,8 @@ HWY_NOINLINE void reduce_padded(void (*kernel)(const Reduction&, size_t), size_t
 
 template <typename Format, typename T = typename Format::Stored>
 void reduce_as(const Reduction& r, size_t count) {
-  if (count < Block<T>::kCount)
-    return reduce_padded(reduce_as<Format, T>, Block<T>::kCount, r, count);
+  if (count < FourVectors<T>::kCount)
+    return reduce_padded(reduce_as<Format, T>, FourVectors<T>::kCount, r, count);
   if (r.inputs.size() > kGroup) return reduce_in_groups<Format, T>(r, count);
   reduce_blocks<Format, T>(r, 0, count, nullptr);
 }

@@ -20,7 +20,7 @@ uint64_t hash_of(const Value& value) {
   return std::hash<std::string_view>()({reinterpret_cast<const char*>(&value), sizeof(value)});
 }
 
-bool offers_to_fuse(const CallComparer::Call& call) {
+bool offers_to_fuse(const CallComparer::Submission& call) {
   return call.signature.common.family == Signature::Family::kOffer;
 }
 
@@ -45,7 +45,7 @@ CallComparer::~CallComparer() {
   if (thread_.joinable()) thread_.join();
 }
 
-uint64_t CallComparer::submit(Call call) {
+uint64_t CallComparer::submit(Submission call) {
   const Lock lock(mutex_);
   if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
   if (is_parked_ || call.vote != 0) submitted_.notify_one();
@@ -87,7 +87,7 @@ void CallComparer::note_ready_calls() {
 CallComparer::Slots CallComparer::own_slots() const {
   Slots slots{};
   for (size_t i = 0; i < kSlots && compared_ + i < calls_.size(); ++i) {
-    const Call& call = calls_[compared_ + i];
+    const Submission& call = calls_[compared_ + i];
     slots[i] = {.present = 1,
                 .offers = offers_to_fuse(call) ? 1U : 0U,
                 .hash = hash_of(call.signature.common) + call.signature.balance,
@@ -100,11 +100,11 @@ CallComparer::Slots CallComparer::own_slots() const {
 }
 
 // The sum of hashes is the group's size times this rank's only if all are equal.
-const CallComparer::Call* CallComparer::take_sums(const Slots& own, const Slots& sums) {
+const CallComparer::Submission* CallComparer::take_sums(const Slots& own, const Slots& sums) {
   const auto ranks = static_cast<uint64_t>(health_->host().size());
-  const Call* disputed = nullptr;
+  const Submission* disputed = nullptr;
   for (size_t i = 0; i < kSlots && sums[i].present == ranks; ++i) {
-    const Call& call = calls_[compared_];
+    const Submission& call = calls_[compared_];
     const bool has_offers = sums[i].offers != 0;
     if (has_offers && !offers_to_fuse(call)) break;
     if (!has_offers && sums[i].hash != ranks * (own[i].hash - call.signature.balance)) {
@@ -123,7 +123,7 @@ const CallComparer::Call* CallComparer::take_sums(const Slots& own, const Slots&
   return disputed;
 }
 
-void CallComparer::explain(const Call& call) const {
+void CallComparer::explain(const Submission& call) const {
   Engine& host = health_->host();
   host.agree(call.signature, without_deadline());
   const Collective collective{
@@ -156,7 +156,7 @@ void CallComparer::work() {
             {.kind = ANYNPU_ALL_REDUCE, .dtype = ANYNPU_UINT64, .send = &all, .recv = &all},
             without_deadline());
         lock.lock();
-        const Call* disputed = take_sums(own, sums);
+        const Submission* disputed = take_sums(own, sums);
         WorkTracker::of(plugin_, device_).confirm(*timeline_, confirmed_);
         answered_.notify_all();
         if (disputed != nullptr) {

@@ -19,7 +19,7 @@ namespace anynpu::group {
 // One caller at a time. The host engine's collectives are this class's while a call is unconfirmed.
 class CallComparer {
  public:
-  struct Call {
+  struct Submission {
     Signature signature;
     std::vector<int64_t> lengths;  // as lengths_of(), to show where they differ
     uint64_t vote = 0;             // for is_unanimous(); 0 is "no"
@@ -34,7 +34,7 @@ class CallComparer {
 
   // Returns the call's number, from 1. An offer matches any call, and leaves that of a rank which
   // made none for the next comparison.
-  uint64_t submit(Call call);
+  uint64_t submit(Submission call);
 
   // These wait for the latest call. They have no deadline: its work on the device has.
   bool is_unanimous(const Context& context);
@@ -60,8 +60,8 @@ class CallComparer {
   void note_ready_calls();
   [[nodiscard]] Slots own_slots() const;
   // Returns the call on which the ranks disagree, or null.
-  const Call* take_sums(const Slots& own, const Slots& sums);
-  [[noreturn]] void explain(const Call& call) const;
+  const Submission* take_sums(const Slots& own, const Slots& sums);
+  [[noreturn]] void explain(const Submission& call) const;
 
   const Plugin& plugin_;
   int device_;
@@ -71,7 +71,7 @@ class CallComparer {
   std::mutex mutex_;
   std::condition_variable submitted_;
   std::condition_variable answered_;
-  std::deque<Call> calls_;  // the unconfirmed ones
+  std::deque<Submission> calls_;  // the unconfirmed ones
   uint64_t confirmed_ = 0;
   size_t compared_ = 0;  // of calls_
   size_t ready_ = 0;     // of calls_: their prerequisites have succeeded here

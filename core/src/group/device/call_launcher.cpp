@@ -92,7 +92,7 @@ bool CallLauncher::is_supported(const Op& op, const Context& context) const {
 
 // ---- Calls ----
 
-void CallLauncher::begin_call(std::string_view name, CallComparer::Call call,
+void CallLauncher::begin_call(std::string_view name, CallComparer::Submission call,
                               const Context& context) {
   health_->check();
   call.prerequisites = WorkTracker::of(context).prerequisites_of(context, *health_->timelines());
@@ -111,7 +111,7 @@ void CallLauncher::enqueue(const Context& context, const Communicator::Enqueue& 
 }
 
 Route CallLauncher::launch_call(const Collective& collective, const Context& context) {
-  CallComparer::Call call{.signature = signature_of(collective, place())};
+  CallComparer::Submission call{.signature = signature_of(collective, place())};
   if (is_pairwise(collective.kind) || std::ssize(common_parts(collective, place())) == size()) {
     call.lengths = lengths_of(collective, place());
   }
@@ -122,7 +122,7 @@ Route CallLauncher::launch_call(const Collective& collective, const Context& con
 }
 
 Route CallLauncher::launch_call(const Op& op, const Context& context) {
-  CallComparer::Call call{.signature = signature_of(op)};
+  CallComparer::Submission call{.signature = signature_of(op)};
   call.signature.common.chunks = op.chunks;
   // A device's fused op tiles its communication by the whole shape, so that must be equal too.
   const int64_t free_extent = op.inputs[1].shape[op.kind == ANYNPU_OP_ALL_GATHER_MATMUL ? 1 : 0];

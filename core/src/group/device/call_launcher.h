@@ -43,7 +43,7 @@ class CallLauncher final : public CollectiveRunner {
   [[nodiscard]] bool supports(const Collective& c) const;
   [[nodiscard]] bool needs_copy(const Op& op, size_t input) const;
 
-  void begin_call(std::string_view name, CallComparer::Call call, const Context& context);
+  void begin_call(std::string_view name, CallComparer::Submission call, const Context& context);
   // Gives the call a place on the stream, and so a deadline, if it has none yet.
   void track_call(const Context& context);
   void enqueue(const Context& context, const Communicator::Enqueue& enqueue);
@@ -57,8 +57,8 @@ class CallLauncher final : public CollectiveRunner {
   Route barrier(const Context& context);
   Route move(const Collective& c, const Context& context);
   Route reduce(const Collective& c, const Context& context);
-  Route reduce_by_sum(Rewritten piece, const Context& context);
-  Route reduce_by_moving(const Rewritten& piece, std::span<const double> factors,
+  Route reduce_by_sum(CollectiveCopy piece, const Context& context);
+  Route reduce_by_moving(const CollectiveCopy& piece, std::span<const double> factors,
                          const Context& context);
 
   const Plugin& plugin_;
@@ -68,7 +68,7 @@ class CallLauncher final : public CollectiveRunner {
   std::shared_ptr<Communicator> communicator_;
   CallComparer comparer_;
   std::vector<uint8_t> supported_;  // by index_of()
-  WorkTracker::Call call_;
+  WorkTracker::TrackedCall call_;
   bool is_call_tracked_ = false;
 };
 

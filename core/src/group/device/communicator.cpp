@@ -67,7 +67,7 @@ Communicator::~Communicator() {
   });
 }
 
-void Communicator::launch(const WorkTracker::Call& call, const Context& context,
+void Communicator::launch(const WorkTracker::TrackedCall& call, const Context& context,
                           const Enqueue& enqueue) {
   health_->check();
   Workspace workspace(context);
@@ -90,7 +90,7 @@ void Communicator::launch(const WorkTracker::Call& call, const Context& context,
   }
 }
 
-void Communicator::transfer(const WorkTracker::Call& call, std::span<const Message> messages,
+void Communicator::transfer(const WorkTracker::TrackedCall& call, std::span<const Message> messages,
                             const Context& context) {
   std::vector<Message> in_bytes;
   for (const Message& message : messages) {

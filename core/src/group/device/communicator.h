@@ -30,9 +30,9 @@ class Communicator {
 
   // `enqueue` makes one call into the plugin. If it fails, so does a group with peers.
   using Enqueue = std::function<void(WorkTracker::Launch&, const anynpu_call&)>;
-  void launch(const WorkTracker::Call& call, const Context& context, const Enqueue& enqueue);
+  void launch(const WorkTracker::TrackedCall& call, const Context& context, const Enqueue& enqueue);
   // At most one send and one receive for each peer, and none for this rank.
-  void transfer(const WorkTracker::Call& call, std::span<const Message> messages,
+  void transfer(const WorkTracker::TrackedCall& call, std::span<const Message> messages,
                 const Context& context);
 
   void check_health() const;

@@ -66,7 +66,7 @@ void CallLauncher::launch_packed(const Collective& c, const Context& context) {
   const auto outputs = recv_parts(c, place());
   if (!needs_packing(inputs) && !needs_packing(outputs)) return launch(c, context);
   Workspace workspace(context);
-  Rewritten packed(c, place());
+  CollectiveCopy packed(c, place());
   if (needs_packing(inputs)) packed.send = scratch_like(inputs, c.dtype, workspace);
   if (needs_packing(outputs)) packed.recv = scratch_like(outputs, c.dtype, workspace);
   copy_parts(packed.send, inputs, c.dtype, context);
@@ -91,7 +91,7 @@ Route CallLauncher::barrier(const Context& context) {
 }
 
 Route CallLauncher::move(const Collective& c, const Context& context) {
-  const Rewritten in_bytes = Rewritten(c, place()).in_bytes();
+  const CollectiveCopy in_bytes = CollectiveCopy(c, place()).in_bytes();
   const Collective bytes = in_bytes.collective();
   if (supports(c) || supports(bytes)) {
     launch_packed(supports(c) ? c : bytes, context);
@@ -140,20 +140,20 @@ Route CallLauncher::reduce(const Collective& c, const Context& context) {
     factors = staged(context).host().all_gather<double>({&c.factor, 1}, context.on_host());
   }
 
-  const Rewritten whole(c, place());
+  const CollectiveCopy whole(c, place());
   const size_t longest = std::ranges::max(whole.send, {}, &Span::count).count;
   const size_t copies = by_sum ? whole.send.size() : size();
   const size_t step = kScratchBytes / (copies * size_of(by_sum ? sum.dtype : c.dtype));
   Route route = Route::kComposed;
   for (size_t start = 0; start < longest; start += step) {
-    const Rewritten piece = whole.piece(start, step);
+    const CollectiveCopy piece = whole.piece(start, step);
     route = std::max(
         route, by_sum ? reduce_by_sum(piece, context) : reduce_by_moving(piece, factors, context));
   }
   return route;
 }
 
-Route CallLauncher::reduce_by_sum(Rewritten piece, const Context& context) {
+Route CallLauncher::reduce_by_sum(CollectiveCopy piece, const Context& context) {
   const Collective asked = piece.head;
   const anynpu_dtype wide = summed_as(asked, size());
   const bool premultiplies = asked.reduce == ANYNPU_PREMUL_SUM;
@@ -187,7 +187,7 @@ Route CallLauncher::reduce_by_sum(Rewritten piece, const Context& context) {
 }
 
 // Brings every rank's share to the ranks that need it, and folds them there in rank order.
-Route CallLauncher::reduce_by_moving(const Rewritten& piece, std::span<const double> factors,
+Route CallLauncher::reduce_by_moving(const CollectiveCopy& piece, std::span<const double> factors,
                                      const Context& context) {
   const anynpu_dtype dtype = piece.head.dtype;
   const bool scatters = piece.head.kind == ANYNPU_REDUCE_SCATTER;

@@ -21,7 +21,7 @@ struct OwnedCollective {
     return collective;
   }
 
-  Rewritten parts;
+  CollectiveCopy parts;
   std::optional<std::string> detail;
 };
 
@@ -43,7 +43,7 @@ struct OwnedOp {
 };
 
 template <typename Call>
-using Owned = std::conditional_t<std::is_same_v<Call, Op>, OwnedOp, OwnedCollective>;
+using OwnedCall = std::conditional_t<std::is_same_v<Call, Op>, OwnedOp, OwnedCollective>;
 
 size_t call_bytes(const Signature& signature) {
   const auto& call = signature.common;
@@ -96,7 +96,7 @@ Route DeviceEngine::dispatch(const Call& call, const Signature& signature, bool 
   const bool would_wait = asks_peers || launch_thread_.is_busy();
   if (!would_wait && !is_first) return launcher_->launch_call(call, context);
 
-  const auto launch = [launcher = launcher_, owned = Owned<Call>(call, place())](
+  const auto launch = [launcher = launcher_, owned = OwnedCall<Call>(call, place())](
                           const Context& own) { return launcher->launch_call(owned.call(), own); };
   const auto has_room = [&] {
     return device_info(plugin_, device_).free_bytes > kRoomToDefer + (4 * call_bytes(signature));

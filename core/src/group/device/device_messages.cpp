@@ -32,27 +32,27 @@ struct DeviceMessages::Header {
 // Ends exactly once, at the latest when nothing refers to it any more.
 class DeviceMessages::Pending {
  public:
-  Pending(const Message& message, const Context& context, std::shared_ptr<Shared> shared)
+  Pending(const Message& message, const Context& context, std::shared_ptr<MessageCounters> shared)
       : message(message),
         timeout(context.timeout),
         ready(std::in_place, *context.plugin, context.device),
         tracker_(WorkTracker::of(context)),
-        shared_(std::move(shared)) {}
+        counters_(std::move(shared)) {}
   Pending(const Pending&) = delete;
   Pending& operator=(const Pending&) = delete;
   ~Pending() {
-    shared_->buffered_bytes -= buffered_bytes;
+    counters_->buffered_bytes -= buffered_bytes;
     if (done) end(std::make_exception_ptr(Error(ANYNPU_ABORTED, "the group has been destroyed")));
   }
 
   void end(const std::exception_ptr& error) {
     if (has_ended_.exchange(true)) return;
-    if (error && !shared_->is_closing) {
-      shared_->timelines->was_raised = true;
+    if (error && !counters_->is_closing) {
+      counters_->timelines->was_raised = true;
       if (message.is_send == 0)
         tracker_.lose(message.buffer.data, buffer_bytes(message), to_error(error));
     }
-    if (is_large) --shared_->large_messages;
+    if (is_large) --counters_->large_messages;
     std::exchange(done, nullptr)(message.peer, error);
   }
 
@@ -67,7 +67,7 @@ class DeviceMessages::Pending {
 
  private:
   WorkTracker& tracker_;
-  std::shared_ptr<Shared> shared_;
+  std::shared_ptr<MessageCounters> counters_;
   std::atomic<bool> has_ended_ = false;
 };
 
@@ -80,16 +80,16 @@ DeviceMessages::DeviceMessages(const Plugin& plugin, int device,
       worker_("anynpu-messages", plugin, device) {}
 
 DeviceMessages::~DeviceMessages() {
-  shared_->is_closing = true;
+  counters_->is_closing = true;
   worker_.stop(kLongestTimeout);  // its steps use this object, and none waits for a peer
-  if (shared_->large_messages > 0) {
+  if (counters_->large_messages > 0) {
     health_->fail({ANYNPU_ABORTED, "the group was destroyed with unfinished messages"});
   }
 }
 
 Route DeviceMessages::post(const Message& message, const Context& context, MessageDone done) {
   health_->check();
-  const auto pending = std::make_shared<Pending>(message, context, shared_);
+  const auto pending = std::make_shared<Pending>(message, context, counters_);
   {
     WorkTracker::Launch launch(context);
     if (message.is_send != 0) launch.reads(message.buffer.data, buffer_bytes(message));
@@ -194,7 +194,8 @@ void DeviceMessages::send(const PendingPtr& pending) {
   if (!header.is_small()) return;
 
   pending->buffered_bytes = header.bytes() + kBytesOfBookkeeping;
-  const bool has_room = (shared_->buffered_bytes += pending->buffered_bytes) <= kMostBufferedBytes;
+  const bool has_room =
+      (counters_->buffered_bytes += pending->buffered_bytes) <= kMostBufferedBytes;
   post_on_host(pending,
                {1,
                 peer,
@@ -256,7 +257,7 @@ void DeviceMessages::hand_to_channel(const PendingPtr& pending) {
   PairChannel& channel =
       channels_.try_emplace(peer, plugin_, device_, health_, peer, is_one_process_).first->second;
   pending->is_large = true;
-  ++shared_->large_messages;
+  ++counters_->large_messages;
   channel.add({pending->message, pending->header.number, pending->timeout,
                [pending](const std::exception_ptr& error) { pending->end(error); }});
 }

@@ -28,7 +28,7 @@ class DeviceMessages {
   Route post(const Message& message, const Context& context, MessageDone done);
   void progress(const std::function<bool()>& finished, Milliseconds at_most);
   // Whether sends that have ended for their caller have yet to leave this process.
-  [[nodiscard]] bool has_buffered_sends() const { return shared_->buffered_bytes > 0; }
+  [[nodiscard]] bool has_buffered_sends() const { return counters_->buffered_bytes > 0; }
 
  private:
   struct Header;
@@ -37,7 +37,7 @@ class DeviceMessages {
   using Step = void (DeviceMessages::*)(const PendingPtr&);
 
   // Shared with the host engine's callbacks.
-  struct Shared {
+  struct MessageCounters {
     std::shared_ptr<TimelineGroup> timelines;
     std::atomic<size_t> buffered_bytes = 0;
     std::atomic<int> large_messages = 0;
@@ -62,7 +62,8 @@ class DeviceMessages {
   int device_;
   std::shared_ptr<GroupHealth> health_;
   bool is_one_process_;
-  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>(health_->timelines());
+  std::shared_ptr<MessageCounters> counters_ =
+      std::make_shared<MessageCounters>(health_->timelines());
 
   // The worker's own.
   uint64_t next_number_ = 1;

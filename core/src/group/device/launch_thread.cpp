@@ -12,7 +12,7 @@ constexpr Milliseconds kTimeToNoticeFailure{500};
 
 }  // namespace
 
-LaunchThread::Shared::~Shared() {
+LaunchThread::JobResources::~JobResources() {
   stream.reset();
   if (gate == nullptr) return;
   warn_on_failure([&] {
@@ -25,7 +25,7 @@ LaunchThread::LaunchThread(const Plugin& plugin, int device, std::shared_ptr<Gro
                            Communicator& communicator)
     : health_(std::move(health)),
       communicator_(communicator),
-      shared_(std::make_shared<Shared>(plugin, device)),
+      shared_(std::make_shared<JobResources>(plugin, device)),
       worker_("anynpu-launch", plugin, device) {}
 
 std::pair<Context, std::shared_ptr<Event>> LaunchThread::hand_over(const Context& context) {

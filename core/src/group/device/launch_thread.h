@@ -31,9 +31,9 @@ class LaunchThread {
 
  private:
   // What the jobs use.
-  struct Shared {
-    Shared(const Plugin& plugin, int device) : plugin(plugin), device(device) {}
-    ~Shared();
+  struct JobResources {
+    JobResources(const Plugin& plugin, int device) : plugin(plugin), device(device) {}
+    ~JobResources();
 
     const Plugin& plugin;
     int device;
@@ -47,7 +47,7 @@ class LaunchThread {
 
   std::shared_ptr<GroupHealth> health_;
   Communicator& communicator_;
-  std::shared_ptr<Shared> shared_;
+  std::shared_ptr<JobResources> shared_;
   bool has_asked_for_gate_ = false;
   WorkerThread worker_;
 };

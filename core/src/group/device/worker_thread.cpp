@@ -46,10 +46,10 @@ void WorkerThread::stop(std::chrono::milliseconds patience) {
   inbox.changed_.notify_all();
   std::thread thread = std::move(inbox.thread_);
   if (!thread.joinable()) return;
-  const bool has_ended = thread.get_id() != std::this_thread::get_id() &&
-                         inbox.changed_.wait_for(lock, patience, [&] {
-                           return inbox.jobs_.empty() && !inbox.is_running_a_job_;
-                         });
+  const bool has_ended =
+      thread.get_id() != std::this_thread::get_id() && inbox.changed_.wait_for(lock, patience, [&] {
+        return inbox.jobs_.empty() && !inbox.is_running_a_job_;
+      });
   lock.unlock();
   has_ended ? thread.join() : thread.detach();
 }

@@ -116,7 +116,7 @@ class IslandCollective {
   void run_in_pieces(size_t longest) {
     const size_t step = kPieceBytes / element_ / common_parts(c_, place_).size();
     const size_t count = (longest + step - 1) / step;
-    const Rewritten whole(c_, place_);
+    const CollectiveCopy whole(c_, place_);
     std::deque<PiecePhases> pieces;
     size_t retired = 0;
     const auto piece = [&](size_t index) -> PiecePhases& { return pieces[index - retired]; };
@@ -138,7 +138,7 @@ class IslandCollective {
     }
   }
 
-  PiecePhases open(Rewritten call) {
+  PiecePhases open(CollectiveCopy call) {
     const int channel = phase_channel(call_, 0);
     if (c_.kind == ANYNPU_BROADCAST) return {.first = broadcast_phase(island_call_, channel, call)};
     if (c_.kind == ANYNPU_ALL_GATHER)
@@ -170,7 +170,7 @@ class IslandCollective {
 
   // An island's sum of integers may overflow where their mean does not, so then each rank sends its
   // own input.
-  std::unique_ptr<Phase> open_reduction(const Rewritten& call) {
+  std::unique_ptr<Phase> open_reduction(const CollectiveCopy& call) {
     if (c_.reduce == ANYNPU_AVG && is_integral(c_.dtype) && !separate_layout_) {
       std::vector<int> ranks(place_.size());
       std::iota(ranks.begin(), ranks.end(), 0);

@@ -15,7 +15,7 @@ constexpr std::chrono::seconds kLocalDeadlineMargin{10};
 
 class TransportPhase : public Phase {
  protected:
-  TransportPhase(const IslandCall& island_call, int channel, Rewritten call)
+  TransportPhase(const IslandCall& island_call, int channel, CollectiveCopy call)
       : island_call_(island_call),
         layout_(island_call.layout),
         call_(std::move(call)),
@@ -56,7 +56,7 @@ class TransportPhase : public Phase {
 
   IslandCall island_call_;
   const IslandLayout& layout_;
-  Rewritten call_;
+  CollectiveCopy call_;
   anynpu_dtype dtype_;
 
  private:
@@ -82,7 +82,7 @@ class TransportPhase : public Phase {
 
 class ReduceScatter final : public TransportPhase {
  public:
-  ReduceScatter(const IslandCall& island_call, int channel, Rewritten call,
+  ReduceScatter(const IslandCall& island_call, int channel, CollectiveCopy call,
                 const std::vector<double>& factors)
       : TransportPhase(island_call, channel, std::move(call)),
         op_(call_.head.reduce),
@@ -172,7 +172,7 @@ class ReduceScatter final : public TransportPhase {
 
 class AllGather final : public TransportPhase {
  public:
-  AllGather(const IslandCall& island_call, int channel, Rewritten call)
+  AllGather(const IslandCall& island_call, int channel, CollectiveCopy call)
       : TransportPhase(island_call, channel, std::move(call)) {
     for (int round = 1; round < layout_.rounds(); ++round) {
       const int represented = layout_.own_represented_rank(round);
@@ -208,7 +208,7 @@ class AllGather final : public TransportPhase {
 
 class Broadcast final : public TransportPhase {
  public:
-  Broadcast(const IslandCall& island_call, int channel, Rewritten call)
+  Broadcast(const IslandCall& island_call, int channel, CollectiveCopy call)
       : TransportPhase(island_call, channel, std::move(call)),
         root_(call_.head.root),
         node_((own_island() - layout_.island_of(root_) + island_count()) % island_count()) {
@@ -252,7 +252,7 @@ class Broadcast final : public TransportPhase {
 
 class Pairwise final : public TransportPhase {
  public:
-  Pairwise(const IslandCall& island_call, int channel, Rewritten call, size_t skipped_bytes)
+  Pairwise(const IslandCall& island_call, int channel, CollectiveCopy call, size_t skipped_bytes)
       : TransportPhase(island_call, channel, std::move(call)), skipped_bytes_(skipped_bytes) {
     for_remote_parts(part_from,
                      [&](int peer, const Span& part) { start_receive(peer, part, dtype_); });
@@ -264,7 +264,7 @@ class Pairwise final : public TransportPhase {
 
   void finish() override {
     if (!has_root(call_.head.kind) || layout_.is_local(call_.head.root)) {
-      Rewritten local = call_;
+      CollectiveCopy local = call_;
       local.head.root = has_root(call_.head.kind) ? layout_.local_rank_of(call_.head.root) : 0;
       for (auto* parts : {&local.send, &local.recv}) {
         if (std::ssize(*parts) == layout_.size()) *parts = parts_in(0, *parts);
@@ -300,18 +300,20 @@ void IslandCall::run_locally(const Collective& collective) const {
 }
 
 std::unique_ptr<Phase> reduce_scatter_phase(const IslandCall& island_call, int channel,
-                                            Rewritten call, const std::vector<double>& factors) {
+                                            CollectiveCopy call,
+                                            const std::vector<double>& factors) {
   return std::make_unique<ReduceScatter>(island_call, channel, std::move(call), factors);
 }
 std::unique_ptr<Phase> all_gather_phase(const IslandCall& island_call, int channel,
-                                        Rewritten call) {
+                                        CollectiveCopy call) {
   return std::make_unique<AllGather>(island_call, channel, std::move(call));
 }
-std::unique_ptr<Phase> broadcast_phase(const IslandCall& island_call, int channel, Rewritten call) {
+std::unique_ptr<Phase> broadcast_phase(const IslandCall& island_call, int channel,
+                                       CollectiveCopy call) {
   return std::make_unique<Broadcast>(island_call, channel, std::move(call));
 }
-std::unique_ptr<Phase> pairwise_phase(const IslandCall& island_call, int channel, Rewritten call,
-                                      size_t skipped_bytes) {
+std::unique_ptr<Phase> pairwise_phase(const IslandCall& island_call, int channel,
+                                      CollectiveCopy call, size_t skipped_bytes) {
   return std::make_unique<Pairwise>(island_call, channel, std::move(call), skipped_bytes);
 }
 

@@ -39,14 +39,17 @@ class Phase {
 // Each island reduces every part, and sends the result once, to the part's rank. `factors` are read
 // by send(), and are one per rank for PREMUL_SUM.
 std::unique_ptr<Phase> reduce_scatter_phase(const IslandCall& island_call, int channel,
-                                            Rewritten call, const std::vector<double>& factors);
+                                            CollectiveCopy call,
+                                            const std::vector<double>& factors);
 // Each part goes once to each island, and is passed on there.
-std::unique_ptr<Phase> all_gather_phase(const IslandCall& island_call, int channel, Rewritten call);
+std::unique_ptr<Phase> all_gather_phase(const IslandCall& island_call, int channel,
+                                        CollectiveCopy call);
 // Down a binary tree of islands.
-std::unique_ptr<Phase> broadcast_phase(const IslandCall& island_call, int channel, Rewritten call);
+std::unique_ptr<Phase> broadcast_phase(const IslandCall& island_call, int channel,
+                                       CollectiveCopy call);
 // Gather, scatter and all-to-all, straight from rank to rank. Between islands it leaves out the
 // parts of up to `skipped_bytes`.
-std::unique_ptr<Phase> pairwise_phase(const IslandCall& island_call, int channel, Rewritten call,
-                                      size_t skipped_bytes = 0);
+std::unique_ptr<Phase> pairwise_phase(const IslandCall& island_call, int channel,
+                                      CollectiveCopy call, size_t skipped_bytes = 0);
 
 }  // namespace anynpu::group
