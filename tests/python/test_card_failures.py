@@ -205,8 +205,17 @@ def test_the_deadline_starts_when_the_work_can_run(plugin):
     dist.all_reduce(x, group=group)
     torch.npu.synchronize()
     group.set_timeout(timedelta(seconds=1.5))
-    with simulator.settings(compute_gflops=0.002):  # a second for each product
-        for _ in range(2):
-            x = x @ torch.eye(100).pin_memory().npu(non_blocking=True)
-        dist.all_reduce(x, group=group)
-        assert x.cpu().eq(4).all()
+
+    def swap(x, group):
+        inbox = torch.empty_like(x)
+        peer = 1 - dist.get_rank()
+        for work in (dist.irecv(inbox, peer, group), dist.isend(x, peer, group)):
+            work.wait()
+        x.copy_(inbox)
+
+    identity = torch.eye(100).npu()
+    for communicate in (dist.all_reduce, swap):
+        with simulator.settings(compute_gflops=0.002):  # a second for each product
+            x = x @ identity @ identity
+            communicate(x, group=group)
+            assert x.cpu().eq(4).all()

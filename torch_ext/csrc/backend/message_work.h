@@ -4,6 +4,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
 
+#include "backend/message_deadline.h"
 #include "backend/queued_work.h"
 
 namespace anynpu::torch_ext {
@@ -46,7 +47,7 @@ class GroupExecutor::MessageWork final : public QueuedWork {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     if (!has_message_ended_ && !executor_->is_stopped_ && !has_future_wait_.exchange(true)) {
       add_queue_reference();
-      future_wait_.deadline = Clock::now() + timeout_;
+      future_wait_.deadline.emplace(timeout_, stream_);
       executor_->future_waits_->submit(future_wait_);
     }
     return QueuedWork::getFuture();
@@ -65,12 +66,18 @@ class GroupExecutor::MessageWork final : public QueuedWork {
 
     void run(bool /*on_worker*/) noexcept override {
       const auto has_ended = [&] { return work.has_message_ended_ || work.executor_->is_stopped_; };
-      if (!poll_until(deadline, has_ended)) work.time_out();
+      try {
+        poll_until(kNever, [&] { return has_ended() || deadline->time_left().count() <= 0; });
+        if (!has_ended()) work.time_out();
+      } catch (const std::exception& error) {
+        work.executor_->abort(text_of(error));
+      }
+      deadline.reset();
     }
     void release() noexcept override { work.drop_queue_reference(); }
 
     MessageWork& work;
-    Clock::time_point deadline;
+    std::optional<MessageDeadline> deadline;
   };
 
   void time_out() {
@@ -89,9 +96,11 @@ class GroupExecutor::MessageWork final : public QueuedWork {
     const auto can_go_on = [this] {
       return has_message_ended_.load(std::memory_order_acquire) || executor_->is_closed_;
     };
-    const auto end = deadline != kNever ? deadline : Clock::now() + timeout_;
+    MessageDeadline own_deadline(timeout_, stream_);
     while (!can_go_on()) {
-      const auto left = std::chrono::ceil<Milliseconds>(end - Clock::now());
+      const auto left = deadline == kNever
+                            ? own_deadline.time_left()
+                            : std::chrono::ceil<Milliseconds>(deadline - Clock::now());
       if (left.count() <= 0 && deadline != kNever) return false;
       if (left.count() <= 0) {
         time_out();
