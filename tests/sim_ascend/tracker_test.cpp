@@ -125,6 +125,7 @@ TEST_F(MissingPeer, AnAbortFromAThreadWithoutADeviceEndsAWait) {
     group.abort("enough");
   });
   EXPECT_EQ(error_of([&] { synchronize(stuck); }), "enough");
+  aborted.wait();
 }
 
 TEST_F(MissingPeer, AGroupWhoseWorkComesLaterFailsTooAndAnIdleOneDoesNot) {

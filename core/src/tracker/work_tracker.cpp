@@ -139,6 +139,8 @@ void WorkTracker::block(anynpu_stream* stream, anynpu_event* event,
   }
   StreamState& state = *launch.stream_;
   Lock lock(mutex_);
+  // A copy, since the event may be recorded again while the lock is released.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
   const Dependencies awaited = recorded_after;
   DependentWork part{.after = state.after};
   const bool is_new = part.after.add(awaited);

@@ -13,7 +13,7 @@ struct Notify {
   std::optional<Mark> take_record() {
     const std::scoped_lock lock(mutex);
     if (records.empty()) return std::nullopt;
-    const Mark first = records.front();
+    Mark first = records.front();
     records.pop_front();
     return first;
   }

@@ -116,7 +116,10 @@ const CallComparer::Submission* CallComparer::take_sums(const Slots& own, const 
     if (has_offers) break;  // the slots after it are out of step
   }
   for (size_t slot = 0; compared_ > 0; --compared_, ++confirmed_) {
-    if (!offers_to_fuse(calls_.front()) && (slot == kSlots || sums[slot++].ready != ranks)) break;
+    if (!offers_to_fuse(calls_.front())) {
+      if (slot == kSlots || sums[slot].ready != ranks) break;
+      ++slot;
+    }
     calls_.pop_front();
     ready_ -= ready_ > 0 ? 1 : 0;
   }
